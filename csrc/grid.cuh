@@ -1,0 +1,34 @@
+// Shares one launch among several tasks, such as the Q and K of two streams.
+//
+// The grid is cut into rounds, and each task has its share of the blocks of every round. Tasks
+// therefore advance together, and a table that Q brought into L2 is still there for K.
+#pragma once
+
+#include "operand.cuh"
+
+namespace fx_fusion {
+
+// `shares` holds two words for each task: its blocks in one round, and its blocks in all.
+template <class Task, class... Others>
+__device__ __forceinline__ void run_share(const i64* words, const i64* shares, u32 round, u32 at) {
+  const u32 share = u32(shares[0]);
+  if (at < share) {
+    const u32 block = round * share + at;
+    if (block < u32(shares[1])) Task::run(words, block);
+  } else if constexpr (sizeof...(Others) > 0) {
+    run_share<Others...>(words, shares + 2, round, at - share);
+  }
+}
+
+// Word kAt is the number of blocks in a round, and the shares follow it.
+template <int kAt, class... Tasks>
+__device__ __forceinline__ void run_tasks(const i64* words) {
+  if constexpr (sizeof...(Tasks) == 1) {
+    (Tasks::run(words, blockIdx.x), ...);
+  } else {
+    const u32 period = u32(words[kAt]);
+    run_share<Tasks...>(words, words + kAt + 1, blockIdx.x / period, blockIdx.x % period);
+  }
+}
+
+}  // namespace fx_fusion

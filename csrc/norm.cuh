@@ -1,0 +1,82 @@
+// RMS, layer and L2 norms of a tile.
+#pragma once
+
+#include "tile.cuh"
+
+namespace fx_fusion {
+
+constexpr int kWarp = 32;
+
+// Sums over a team, which is a power of two within a warp, or the whole block. Each Use has its
+// own scratch memory, so that no barrier is needed between two sums.
+template <int kTeam, class Use, int N>
+__device__ __forceinline__ void team_sum(float (&sums)[N]) {
+#pragma unroll
+  for (int distance = (kTeam < kWarp ? kTeam : kWarp) / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(0xffffffffu, sums[i], distance);
+  }
+  if constexpr (kTeam > kWarp) {
+    __shared__ float partial[N][kTeam / kWarp];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (threadIdx.x % kWarp == 0) partial[i][threadIdx.x / kWarp] = sums[i];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sums[i] = partial[i][0];
+#pragma unroll
+      for (int warp = 1; warp < kTeam / kWarp; ++warp) sums[i] += partial[i][warp];
+    }
+  }
+}
+
+enum class NormKind { rms, layer, l2 };
+
+// kTeam threads hold the kCount values of one norm: one row, or with kAcross all the items.
+template <NormKind kKind, int kTeam, int kCount, bool kAcross, class Eps, class Gain, class Weight,
+          class Bias>
+struct Norm {
+  struct Mean;
+  struct Square;
+
+  template <class Use, class Tile, int N, class Term>
+  static __device__ __forceinline__ void sum(Tile& tile, float (&sums)[N], Term term) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] = 0.f;
+    tile.for_each_value([&](float x, int item, int chunk, int) {
+      if (tile.has_chunk(chunk) && (!kAcross || tile.has_item(item))) sums[item % N] += term(x);
+    });
+    team_sum<kTeam, Use>(sums);
+  }
+
+  template <class Tile>
+  static __device__ __forceinline__ void apply(Tile& tile) {
+    constexpr int N = kAcross ? 1 : Tile::kItems;
+    float sums[N];
+    if constexpr (kKind == NormKind::layer) {
+      // Centring first keeps the variance accurate when the mean is large.
+      sum<Mean>(tile, sums, [](float x) { return x; });
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i] /= float(kCount);
+      tile.for_each_value([&](float& x, int item, int, int) { x -= sums[item % N]; });
+    }
+    sum<Square>(tile, sums, [](float x) { return x * x; });
+    const float eps = Eps::value(tile.origin);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if constexpr (kKind == NormKind::l2) {
+        const float length = sqrtf(sums[i]);
+        sums[i] = 1.f / (length < eps ? eps : length);  // fmaxf would swallow a NaN
+      } else {
+        sums[i] = rsqrtf(sums[i] * (1.f / kCount) + eps);
+      }
+      if constexpr (kPresent<Gain>) sums[i] *= Gain::value(tile.origin);
+    }
+    tile.for_each_value([&](float& x, int item, int, int) { x *= sums[item % N]; });
+    tile.template affine<Weight, Bias>();
+  }
+};
+
+}  // namespace fx_fusion

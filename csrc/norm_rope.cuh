@@ -1,0 +1,29 @@
+// QK norm and RoPE of [batch, tokens, heads, channels]. Out may be X itself.
+#pragma once
+
+#include "grid.cuh"
+#include "norm.cuh"
+#include "rotation.cuh"
+
+namespace fx_fusion {
+
+template <class Tile, class X, class Out, class Norm, class Rotation, bool kRotateFirst>
+struct NormRope {
+  static __device__ __forceinline__ void run(const i64* words, u32 block) {
+    Tile tile(words, block);
+    const auto x = tile.template fetch<X>();
+    if constexpr (kPresent<Rotation>) {
+      const Rotation rotation(tile);
+      tile.assign(x);
+      if constexpr (kRotateFirst) rotation.apply(tile);
+      if constexpr (kPresent<Norm>) Norm::apply(tile);
+      if constexpr (!kRotateFirst) rotation.apply(tile);
+    } else {
+      tile.assign(x);
+      if constexpr (kPresent<Norm>) Norm::apply(tile);
+    }
+    tile.template store<Out>();
+  }
+};
+
+}  // namespace fx_fusion

@@ -1,0 +1,116 @@
+// Tensors as the kernels see them. A kernel's one parameter is an array of 64-bit words, and an
+// operand is a type that knows which words are its own.
+#pragma once
+
+#include "packed.cuh"
+
+namespace fx_fusion {
+
+template <int kCount>
+struct Arguments {
+  i64 words[kCount];
+};
+
+// Stands for a part that a site does not have.
+struct Absent {};
+
+template <class T>
+constexpr bool kPresent = true;
+template <>
+constexpr bool kPresent<Absent> = false;
+
+// The three leading indices of a row. A thread holds several rows that differ in `item` only.
+struct Row {
+  const i64* words;
+  u32 first, second, item;
+};
+
+// A float that arrives by value.
+template <int kAt>
+struct Scalar {
+  static __device__ __forceinline__ float value(const Row& row) {
+    return __uint_as_float(u32(row.words[kAt]));
+  }
+};
+
+// A strided tensor. Word kPointer is its address. From kAt on come an offset, three row strides
+// and the column stride, all in bytes. Every row starts at a multiple of kAlign.
+template <class T, int kPointer, int kAt, int kAlign, bool kDense, bool kVariesByItem>
+struct Operand {
+  using Type = T;
+  static constexpr bool kVaries = kVariesByItem;
+
+  static __device__ __forceinline__ char* address(const Row& row) {
+    const i64* at = row.words + kAt;
+    i64 offset = at[0] + row.first * at[1] + row.second * at[2];
+    if constexpr (kVaries) offset += row.item * at[3];
+    return reinterpret_cast<char*>(row.words[kPointer]) + offset;
+  }
+
+  static __device__ __forceinline__ i64 step(const Row& row) {
+    return kDense ? T::kBytes : row.words[kAt + 4];
+  }
+
+  template <int N>
+  static constexpr int kWidth = !kDense ? T::kBytes
+                                : kAlign < N * T::kBytes ? kAlign
+                                                         : N * T::kBytes;
+
+  // `column` is a multiple of N.
+  template <int N, bool kOnce = false>
+  static __device__ __forceinline__ Packed<T, N> load(const Row& row, int column) {
+    Packed<T, N> packed;
+    const char* from = address(row) + column * step(row);
+    packed.template read<kWidth<N>, kOnce>(from, kDense ? kWidth<N> : step(row));
+    return packed;
+  }
+
+  template <int N>
+  static __device__ __forceinline__ void store(const Row& row, int column, Packed<T, N> packed) {
+    char* to = address(row) + column * step(row);
+    packed.template write<kWidth<N>>(to, kDense ? kWidth<N> : step(row));
+  }
+
+  static __device__ __forceinline__ float value(const Row& row) { return load<1>(row, 0)[0]; }
+
+  template <int N>
+  static __device__ __forceinline__ void add_to(float (&sum)[N], const Row& row, int column) {
+    const auto packed = load<N>(row, column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] += packed[i];
+  }
+};
+
+template <class Mask, class Chosen, class Otherwise>
+struct Choice {
+  static constexpr bool kVaries = Mask::kVaries || Chosen::kVaries || Otherwise::kVaries;
+
+  template <int N>
+  static __device__ __forceinline__ void add_to(float (&sum)[N], const Row& row, int column) {
+    if (*Mask::address(row)) {
+      Chosen::add_to(sum, row, column);
+    } else {
+      Otherwise::add_to(sum, row, column);
+    }
+  }
+};
+
+// constant + sum(terms), or the tanh of that.
+template <class Constant, bool kTanh, class... Terms>
+struct Coefficient {
+  static constexpr bool kVaries = (Terms::kVaries || ...);
+
+  template <int N>
+  static __device__ __forceinline__ void evaluate(float (&sum)[N], const Row& row, int column) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] = -0.f;  // unlike +0, the compiler may drop this addend
+    (Terms::add_to(sum, row, column), ...);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if constexpr (kPresent<Constant>) sum[i] += Constant::value(row);
+      if constexpr (kTanh) sum[i] = tanhf(sum[i]);
+    }
+  }
+};
+
+}  // namespace fx_fusion

@@ -1,0 +1,136 @@
+// A thread's share of a few rows, kept in registers from the one read to the one write.
+//
+// kLanes threads share a row. Each holds kChunks vectors of kVector columns, in each of kItems
+// consecutive rows. With kHalf set, chunks come in twos that lie kHalf columns apart, so that both
+// channels of a rotate-half pair are in one thread.
+#pragma once
+
+#include "operand.cuh"
+
+namespace fx_fusion {
+
+// From word kAt on: the sizes of the three leading dimensions, and the thread groups on the third.
+template <int kAt, int Threads, int Width, int Vector, int Lanes, int Chunks, int Items, int Half>
+struct Tile {
+  static constexpr int kThreads = Threads, kWidth = Width, kVector = Vector, kLanes = Lanes;
+  static constexpr int kChunks = Chunks, kItems = Items, kHalf = Half;
+  static constexpr int kSpan = kHalf ? 2 : 1;
+
+  float values[kItems][kChunks][kVector];
+  Row origin;
+  u32 lane, items;
+  bool inside;
+
+  // The first dimension runs faster than the second, so that a batch shares a token's table in L2.
+  __device__ __forceinline__ Tile(const i64* words, u32 block) {
+    const u32 firsts = u32(words[kAt]), seconds = u32(words[kAt + 1]), groups = u32(words[kAt + 3]);
+    const u32 unit = block * (kThreads / kLanes) + threadIdx.x / kLanes;
+    const u32 outer = unit / groups, second = outer / firsts;
+    lane = threadIdx.x % kLanes;
+    items = u32(words[kAt + 2]);
+    inside = second < seconds;
+    origin = {words, outer % firsts, inside ? second : 0, unit % groups * kItems};
+  }
+
+  // Threads past the edge keep running, for the shuffles and barriers. They get a valid position,
+  // so that weights and tables need no guard.
+  __device__ __forceinline__ Row row(int item) const {
+    const u32 index = origin.item + item;
+    return {origin.words, origin.first, origin.second, index < items ? index : items - 1};
+  }
+
+  __device__ __forceinline__ bool has_item(int item) const {
+    return inside && origin.item + item < items;
+  }
+
+  __device__ __forceinline__ int start(int chunk) const {
+    return (chunk / kSpan * kLanes + int(lane)) * kVector;
+  }
+
+  __device__ __forceinline__ bool has_chunk(int chunk) const {
+    return (chunk / kSpan + 1) * kLanes * kVector * kSpan <= kWidth || start(chunk) * kSpan < kWidth;
+  }
+
+  __device__ __forceinline__ int column(int chunk) const {
+    const int at = has_chunk(chunk) ? start(chunk) : 0;
+    if constexpr (kHalf == 0) return at;
+    if (2 * kHalf == kWidth || at < kHalf) return at + chunk % 2 * kHalf;
+    return at + kHalf + chunk % 2 * (kWidth / 2 - kHalf);  // the tail that is not rotated
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int item = 0; item < kItems; ++item) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) visit(item, chunk);
+    }
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_value(Visit visit) {
+    for_each([&](int item, int chunk) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) visit(values[item][chunk][i], item, chunk, i);
+    });
+  }
+
+  template <class Source>
+  struct Fetched {
+    Packed<typename Source::Type, kVector> at[kItems][kChunks];
+  };
+
+  // Only issues the loads, so that all of them are in flight before the first is waited for.
+  template <class Source>
+  __device__ __forceinline__ Fetched<Source> fetch() {
+    Fetched<Source> fetched;
+    for_each([&](int item, int chunk) {
+      if (has_item(item) && has_chunk(chunk)) {
+        fetched.at[item][chunk] = Source::template load<kVector, true>(row(item), column(chunk));
+      }
+    });
+    return fetched;
+  }
+
+  template <class Source>
+  __device__ __forceinline__ void assign(const Fetched<Source>& fetched) {
+    for_each_value([&](float& x, int item, int chunk, int i) { x = fetched.at[item][chunk][i]; });
+  }
+
+  // Afterwards the tile holds the values as stored, after their rounding.
+  template <class Target>
+  __device__ __forceinline__ void store() {
+    Fetched<Target> rounded;
+    for_each([&](int item, int chunk) {
+      auto& packed = rounded.at[item][chunk];
+      packed = packed.round(values[item][chunk]);
+      if (has_item(item) && has_chunk(chunk)) Target::store(row(item), column(chunk), packed);
+    });
+    assign(rounded);
+  }
+
+  // x = x · Scale + Shift. A coefficient that is the same for all items is read once.
+  template <class Scale, class Shift = Absent>
+  __device__ __forceinline__ void affine() {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      [[maybe_unused]] float scale[kVector], shift[kVector];
+#pragma unroll
+      for (int item = 0; item < kItems; ++item) {
+        if constexpr (kPresent<Scale>) {
+          if (item == 0 || Scale::kVaries) Scale::evaluate(scale, row(item), column(chunk));
+        }
+        if constexpr (kPresent<Shift>) {
+          if (item == 0 || Shift::kVaries) Shift::evaluate(shift, row(item), column(chunk));
+        }
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          if constexpr (kPresent<Scale>) values[item][chunk][i] *= scale[i];
+          if constexpr (kPresent<Shift>) values[item][chunk][i] += shift[i];
+        }
+      }
+    }
+  }
+};
+
+}  // namespace fx_fusion

@@ -1,0 +1,1 @@
+from fx_fusion import _library

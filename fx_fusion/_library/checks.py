@@ -1,0 +1,65 @@
+"""Input checks that the ops share. An error names the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import torch
+
+from fx_fusion._runtime.strided import Strided
+from fx_fusion.patterns.forms import Choice, Coefficient, Norm, NormKind
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OPERAND_DTYPES = (*ACTIVATION_DTYPES, torch.float64)
+MOST_CHANNELS = 32768  # a norm's values stay in the registers of one block
+
+
+def require(holds: Any, name: str, expected: str, got: object) -> None:
+    if not holds:
+        raise ValueError(f"{name}: expected {expected}, got {got}")
+
+
+def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name}: expected dtype {' or '.join(map(str, allowed))}, got {dtype}")
+
+
+def check_devices(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    device = tensors[0].device
+    for name, tensor in zip(names, tensors, strict=True):
+        require(tensor.device == device, name, f"device {device}, as {names[0]}", tensor.device)
+
+
+def check_width(name: str, channels: int) -> None:
+    require(0 < channels <= MOST_CHANNELS, name, f"1 to {MOST_CHANNELS} channels a row", channels)
+
+
+def check_operand(
+    tensor: Strided, shape: Sequence[int], dtypes: Sequence[torch.dtype] = OPERAND_DTYPES
+) -> None:
+    check_dtype(tensor.name, tensor.dtype, dtypes)
+    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if len(tensor.shape) > len(shape) or not all(own == full or own == 1 for own, full in sizes):
+        expected = f"a shape that broadcasts to {list(shape)}"
+        require(False, tensor.name, expected, list(tensor.shape))
+
+
+def check_coefficient(coefficient: Coefficient[Strided] | None, shape: Sequence[int]) -> None:
+    for term in coefficient.terms if coefficient else ():
+        if isinstance(term, Choice):
+            check_operand(term.mask, (*shape[:-1], 1), [torch.bool])
+            check_operand(term.chosen, shape)
+            check_operand(term.otherwise, shape)
+        else:
+            check_operand(term, shape)
+
+
+def check_norm(norm: Norm[Strided] | None, shape: Sequence[int]) -> None:
+    if norm is None:
+        return
+    require(norm.kind in get_args(NormKind), "norm", f"one of {get_args(NormKind)}", norm.kind)
+    if isinstance(norm.eps, Strided):
+        check_operand(norm.eps, ())
+    check_coefficient(norm.weight, shape)
+    check_coefficient(norm.bias, shape)

@@ -1,0 +1,89 @@
+"""A form as the string argument of an op.
+
+The string names the op's tensors in order, and then spells the form with those names:
+
+    x, w -> NormRope((Joined((Heads(x, Norm('rms', 1e-06, Coefficient((w,)))),), bfloat16),))
+
+It is parsed, never evaluated. Exported programs store it, so what parses today must always parse.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fx_fusion.patterns.forms import Form, map_tensors
+
+_FORMS = {form.__name__: form for form in Form.__subclasses__()}
+_CONSTANTS = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "inf": float("inf"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Name:
+    """Stands for a tensor in a form."""
+
+    text: str
+
+
+def encode(names: Sequence[Name], form: Form) -> str:
+    return f"{', '.join(name.text for name in names)} -> {_spell(form)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def decode(text: str) -> tuple[tuple[str, ...], Form]:
+    header, _, body = text.partition(" -> ")
+    names = tuple(header.split(", "))
+    try:
+        form = _parse(ast.parse(body, mode="eval").body, names)
+    except (SyntaxError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"form: expected 'names -> Form(...)', got {text!r}") from error
+    return names, form
+
+
+def bind(text: str, tensors: Sequence[Any]) -> Any:
+    """The form, with `tensors` in place of the names."""
+    names, form = decode(text)
+    if len(names) != len(tensors):
+        raise ValueError(f"form: expected {len(names)} tensors {names}, got {len(tensors)}")
+    named = dict(zip(names, tensors, strict=True))
+    return map_tensors(form, lambda name, _: named[name.text])
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, Name):
+        return value.text
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spell, value))}{',' * (len(value) == 1)})"
+    if not isinstance(value, Form):
+        return repr(value)
+    arguments = []
+    for field in dataclasses.fields(value):  # type: ignore[arg-type]
+        each = getattr(value, field.name)
+        if field.default is dataclasses.MISSING and not isinstance(each, bool):
+            arguments.append(_spell(each))
+        elif each != field.default:
+            arguments.append(f"{field.name}={_spell(each)}")
+    return f"{type(value).__name__}({', '.join(arguments)})"
+
+
+def _parse(node: ast.expr, names: tuple[str, ...]) -> Any:
+    if isinstance(node, ast.Name):
+        return Name(node.id) if node.id in names else _CONSTANTS[node.id]
+    if isinstance(node, ast.Tuple):
+        return tuple(_parse(each, names) for each in node.elts)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        keywords = {str(each.arg): _parse(each.value, names) for each in node.keywords}
+        return _FORMS[node.func.id](*(_parse(each, names) for each in node.args), **keywords)
+    return ast.literal_eval(node)

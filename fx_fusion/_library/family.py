@@ -1,0 +1,221 @@
+"""Defines a functional op and its in-place twin from the few things that set a fusion apart.
+
+Both take `(inputs, operands, form)`. `inputs` holds the `x` of each piece of the form, and is what
+the twin overwrites. The twin returns only those results that it did not write over an input.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fx_fusion._library import codec
+from fx_fusion._library.checks import check_devices, require
+from fx_fusion._runtime.overlap import overlap, overlaps_itself
+from fx_fusion._runtime.program import Launch, Program
+from fx_fusion._runtime.strided import Strided
+from fx_fusion.patterns.forms import tensors_of
+
+LIBRARY = torch.library.Library("fx_fusion", "DEF")
+_MOST_PLANS = 4096
+
+F = TypeVar("F")
+
+
+@dataclass(frozen=True)
+class Result:
+    """The layout of a new tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] = ()) -> Result:
+        """`order` lists the dimensions from the outermost in memory."""
+        strides, step = [0] * len(shape), 1
+        for dim in reversed(order or range(len(shape))):
+            strides[dim] = step
+            step = step * torch.sym_max(shape[dim], 1)
+        return Result(tuple(shape), tuple(strides), dtype)
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+class Family(abc.ABC, Generic[F]):
+    """`F` is the form. An output is named by a pair: the result, and the piece within it."""
+
+    name: ClassVar[str]
+    form_type: ClassVar[type]
+    join_dim: ClassVar[int]
+    twin_returns: ClassVar[bool]
+
+    @abc.abstractmethod
+    def check(self, form: F) -> None:
+        """Raises unless the kernel can run `form` within its tensors."""
+
+    @abc.abstractmethod
+    def results(self, form: F) -> list[tuple[Result, list[Strided]]]:
+        """Each result, and the `x` of each piece that it joins."""
+
+    @abc.abstractmethod
+    def reference(self, form: Any) -> list[list[Tensor]]:
+        """The float32 value of each piece of each result."""
+
+    @abc.abstractmethod
+    def add_tasks(self, program: Program, form: F, outputs: list[list[Strided]]) -> None:
+        """Spells the kernel that writes each piece of each result to its output."""
+
+    def define(self) -> tuple[Any, Any]:
+        """Registers the op and its twin, and returns them."""
+        for in_place in (False, True):
+            name = self.name + "_" * in_place
+            returns = "Tensor[]" if self.twin_returns or not in_place else "()"
+            inputs = "Tensor(a!)[]" if in_place else "Tensor[]"
+            schema = f"{name}({inputs} inputs, Tensor[] operands, str form) -> {returns}"
+            LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+            op = Op(self, in_place)
+            LIBRARY.impl(name, op.run_reference, "CPU")
+            LIBRARY.impl(name, op.run_kernel, "CUDA")
+            torch.library.register_fake(f"fx_fusion::{name}", op.run_fake, lib=LIBRARY)
+        ops = torch.ops.fx_fusion
+        return getattr(ops, self.name).default, getattr(ops, f"{self.name}_").default
+
+
+class Plan:
+    """All that follows from a call's form and layouts, whatever the addresses are."""
+
+    def __init__(
+        self, op: Op, inputs: int, tensors: Sequence[Tensor], text: str, pointers: Sequence[int]
+    ) -> None:
+        family, (names, _) = op.family, codec.decode(text)
+        require(len(names) == len(tensors), "form", f"{len(tensors)} tensor names", names)
+        check_devices(names, tensors)
+        self.family, self.device = family, tensors[0].device
+        self.layouts = list(map(Strided.of, tensors, range(len(names)), names, pointers))
+        self.form = codec.bind(text, self.layouts)
+        require(isinstance(self.form, family.form_type), "form", family.form_type.__name__, text)
+        pieces = [x.slot for x, field in tensors_of(self.form) if field == "x"]
+        require(pieces == list(range(inputs)), "inputs", "the x of each piece, in order", text)
+        family.check(self.form)
+
+        self.fresh: list[Result] = []
+        self.outputs: list[list[Strided]] = []
+        self.written: list[Strided] = []
+        self._apart: set[tuple[int, int, int]] = set()
+        for result, sources in family.results(self.form):
+            if op.in_place and len(self.written) < inputs:
+                for x in sources:
+                    require(x.dtype == result.dtype, x.name, f"dtype {result.dtype}", x.dtype)
+                self.written += sources
+                self.outputs.append(sources)
+            else:
+                self.outputs.append(self._add_fresh(result, sources))
+
+    def _add_fresh(self, result: Result, sources: list[Strided]) -> list[Strided]:
+        slot, dim = len(self.layouts) + len(self.fresh), self.family.join_dim
+        self.fresh.append(result)
+        whole, start, parts = (
+            Strided(slot, "out", result.dtype, result.shape, result.strides),
+            0,
+            [],
+        )
+        for x in sources:
+            parts.append(whole.narrow(dim, start, x.shape[dim]))
+            start += x.shape[dim]
+        return parts
+
+    def allocate(self) -> list[Tensor]:
+        return [result.allocate(self.device) for result in self.fresh]
+
+    def launch(self) -> Launch:
+        program = Program(self.family.name, len(self.layouts) + len(self.fresh))
+        self.family.add_tasks(program, self.form, self.outputs)
+        return program.finish()
+
+    @functools.cached_property
+    def launcher(self) -> Callable[[Sequence[int]], None]:
+        from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
+
+        if not any(all(output.shape) for parts in self.outputs for output in parts):
+            return lambda pointers: None
+        return Launcher(self.launch(), self.device.index)
+
+    @functools.cached_property
+    def _neighbours(self) -> list[tuple[int, int, int, int]]:
+        """Each written tensor against each other one, with the distances at which they may meet."""
+        for x in self.written:
+            got = f"shape {list(x.shape)} with strides {list(x.strides)}"
+            require(not overlaps_itself(x), x.name, "elements that do not share memory", got)
+        return [
+            (x.slot, other.slot, -other.byte_span(), x.byte_span())
+            for x in self.written
+            for other in self.layouts[x.slot + 1 :]
+        ]
+
+    def check_overlap(self, pointers: Sequence[int]) -> None:
+        for first, second, low, high in self._neighbours:
+            distance = pointers[second] - pointers[first]
+            if low < distance < high and (first, second, distance) not in self._apart:
+                x, other = self.layouts[first], self.layouts[second]
+                expected = "memory of its own, as it is written in place"
+                got = f"a tensor that overlaps {other.name}"
+                require(not overlap(x, other, distance), x.name, expected, got)
+                self._apart.add((first, second, distance))
+
+
+class Op:
+    """The implementations of one op."""
+
+    def __init__(self, family: Family[Any], in_place: bool) -> None:
+        self.family = family
+        self.in_place = in_place
+        self._returns = family.twin_returns or not in_place
+        self._plans: dict[Any, Plan] = {}
+
+    def plan(
+        self, inputs: list[Tensor], operands: list[Tensor], form: str
+    ) -> tuple[Plan, list[int]]:
+        """The checked plan of a call, and its tensors' addresses. This is the hot path."""
+        tensors = inputs + operands
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        layouts = [(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
+        key = (form, len(inputs), *layouts, *[pointer & 15 for pointer in pointers])
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = Plan(self, len(inputs), tensors, form, pointers)
+        if self.in_place:
+            plan.check_overlap(pointers)
+        return plan, pointers
+
+    def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        plan, pointers = self.plan(inputs, operands, form)
+        fresh = plan.allocate()
+        plan.launcher(pointers + [tensor.data_ptr() for tensor in fresh])
+        return fresh if self._returns else None
+
+    def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        plan, _ = self.plan(inputs, operands, form)
+        fresh = plan.allocate()
+        tensors = inputs + operands + fresh
+        values = self.family.reference(codec.bind(form, inputs + operands))
+        for outputs, pieces in zip(plan.outputs, values, strict=True):
+            for output, value in zip(outputs, pieces, strict=True):
+                whole = tensors[output.slot]
+                offset = whole.storage_offset() + output.offset
+                whole.as_strided(output.shape, output.strides, offset).copy_(value)
+        return fresh if self._returns else None
+
+    def run_fake(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        tensors = [*inputs, *operands]
+        fresh = Plan(self, len(inputs), tensors, form, [0] * len(tensors)).allocate()
+        return fresh if self._returns else None

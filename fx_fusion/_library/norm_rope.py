@@ -1,0 +1,111 @@
+"""`fx_fusion::norm_rope`: QK norm and RoPE of any number of tensors, in one launch."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fx_fusion._library import checks, reference
+from fx_fusion._library.checks import require
+from fx_fusion._library.family import Family, Result
+from fx_fusion._runtime.program import Program, template
+from fx_fusion._runtime.strided import Strided
+from fx_fusion._runtime.tiling import WARP, Work, tile, widest_vector
+from fx_fusion.patterns.forms import Heads, NormRope
+
+_LOADS = 4  # the 16-byte loads of x that a thread keeps in flight
+
+
+class NormRopeFamily(Family[NormRope[Strided]]):
+    name = "norm_rope"
+    form_type = NormRope
+    join_dim = 1
+    twin_returns = False
+
+    def check(self, form: NormRope[Strided]) -> None:
+        for result in form.results:
+            first = result.pieces[0].x
+            for piece in result.pieces:
+                _check_piece(piece)
+                x = piece.x
+                same = all(x.shape[dim] == first.shape[dim] for dim in (0, 2, 3))
+                require(same, x.name, f"the batch and heads of {list(first.shape)}", list(x.shape))
+            checks.check_dtype("dtype", result.dtype, checks.ACTIVATION_DTYPES)
+
+    def results(self, form: NormRope[Strided]) -> list[tuple[Result, list[Strided]]]:
+        results = []
+        for result in form.results:
+            sources = [piece.x for piece in result.pieces]
+            batch, _, heads, width = sources[0].shape
+            shape = (batch, sum(x.shape[1] for x in sources), heads, width)
+            order = (0, 2, 1, 3) if result.heads_first else ()
+            results.append((Result.dense(shape, result.dtype, order), sources))
+        return results
+
+    def reference(self, form: NormRope[Tensor]) -> list[list[Tensor]]:
+        return [[_reference(piece) for piece in result.pieces] for result in form.results]
+
+    def add_tasks(
+        self, program: Program, form: NormRope[Strided], outputs: list[list[Strided]]
+    ) -> None:
+        pieces = [piece for result in form.results for piece in result.pieces]
+        targets = [output for parts in outputs for output in parts]
+        tilings = tile([_work(piece) for piece in pieces])
+        for piece, output, tiling in zip(pieces, targets, tilings, strict=True):
+            shape = program.tile(tiling)
+            tensors = program.activation(piece.x), program.activation(output)
+            steps = program.norm(piece.norm, tiling), program.rotation(piece.rotation, shape)
+            task = template("NormRope", shape, *tensors, *steps, piece.rotate_first)
+            program.add_task(task, tiling)
+
+
+def _check_piece(piece: Heads[Strided]) -> None:
+    x, rotation = piece.x, piece.rotation
+    checks.check_dtype(x.name, x.dtype, checks.ACTIVATION_DTYPES)
+    require(len(x.shape) == 4, x.name, "[batch, tokens, heads, channels]", list(x.shape))
+    *rows, width = x.shape
+    checks.check_width(x.name, width * (rows[2] if piece.norm and piece.norm.across_heads else 1))
+    checks.check_norm(piece.norm, x.shape)
+    if rotation is None:
+        return
+    require(width % 2 == 0, x.name, "an even head size for RoPE", width)
+    signs = rotation.signs
+    require(len(signs) == 4 and set(signs) <= {1, -1}, "signs", "four of 1 or -1", signs)
+    for table in (rotation.cos, rotation.sin):
+        require(len(table.shape) >= 2, table.name, "[..., pairs, 1 or 2]", list(table.shape))
+        pairs = rotation.cos.shape[-2]
+        fits = table.shape[-2] == pairs and 0 < 2 * pairs <= width
+        require(fits, table.name, f"the pairs of cos, at most {width // 2}", table.shape[-2])
+        checks.check_operand(table, (*rows, pairs, 2))
+
+
+def _reference(piece: Heads[Tensor]) -> Tensor:
+    x = piece.x.float()
+    if piece.rotate_first:
+        return reference.normalise(reference.rotate(x, piece.rotation), piece.norm)
+    return reference.rotate(reference.normalise(x, piece.norm), piece.rotation)
+
+
+def _work(piece: Heads[Strided]) -> Work:
+    x, rotation = piece.x, piece.rotation
+    *sizes, width = x.shape
+    pairs = rotation.cos.shape[-2] if rotation else 0
+    half = pairs if rotation and not rotation.interleaved else 0
+    lengths = (half, width // 2) if half else (2 * pairs, width)
+    vector = widest_vector(x.dtype.itemsize, *lengths)
+    span = 2 if half else 1
+    loads = _LOADS
+    if rotation and rotation.cos.broadcast_strides(5)[2]:
+        loads //= 2  # a table for each head takes the other half of the registers
+    chunks = min(loads, span * -(-width // (vector * span * WARP)))
+    items = _items(sizes[2], most=max(1, loads // chunks))
+    across = piece.norm is not None and piece.norm.across_heads
+    return Work(tuple(sizes), width, vector, loads, items, half, across)
+
+
+def _items(heads: int, most: int) -> int:
+    """The heads for one thread: the number that leaves the fewest idle, and not too few."""
+    choices = range(most, (most - 1) // 2, -1)
+    return min(choices, key=lambda items: -heads % items) if heads > most else max(heads, 1)
+
+
+functional, in_place = NormRopeFamily().define()

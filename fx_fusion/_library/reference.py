@@ -1,0 +1,55 @@
+"""The parts of a form in plain PyTorch. This is what the kernels compute, in float32."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fx_fusion.patterns.forms import Choice, Coefficient, Norm, Rotation
+
+
+def evaluate(coefficient: Coefficient[Tensor]) -> Tensor:
+    first, *rest = (
+        torch.where(term.mask, term.chosen.float(), term.otherwise.float())
+        if isinstance(term, Choice)
+        else term.float()
+        for term in coefficient.terms
+    )
+    total = sum(rest, first) + coefficient.constant
+    return total.tanh() if coefficient.tanh else total
+
+
+def affine(
+    x: Tensor, scale: Coefficient[Tensor] | None, shift: Coefficient[Tensor] | None = None
+) -> Tensor:
+    if scale is not None:
+        x = x * evaluate(scale)
+    return x if shift is None else x + evaluate(shift)
+
+
+def normalise(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
+    if norm is None:
+        return x
+    dims = (-2, -1) if norm.across_heads else (-1,)
+    eps = norm.eps.float() if isinstance(norm.eps, Tensor) else norm.eps
+    if norm.kind == "layer":
+        x = x - x.mean(dims, keepdim=True)
+    if norm.kind == "l2":
+        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(eps)
+    else:
+        x = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
+    return affine(x * norm.gain, norm.weight, norm.bias)
+
+
+def rotate(x: Tensor, rotation: Rotation[Tensor] | None) -> Tensor:
+    if rotation is None:
+        return x
+    cos, sin, signs = rotation.cos.float(), rotation.sin.float(), rotation.signs
+    pairs = cos.shape[-2]
+    first = slice(0, 2 * pairs, 2) if rotation.interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if rotation.interleaved else slice(pairs, 2 * pairs)
+    a, b = x[..., first], x[..., second]
+    result = x.clone()
+    result[..., first] = signs[0] * cos[..., 0] * a + signs[1] * sin[..., 0] * b
+    result[..., second] = signs[2] * sin[..., -1] * a + signs[3] * cos[..., -1] * b
+    return result

@@ -1,0 +1,1 @@
+"""Specialises, compiles and launches the kernels in `csrc/`. Nothing here knows of FX."""

@@ -1,0 +1,96 @@
+"""Loads and launches kernels through the CUDA driver, on torch's current stream."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from fx_fusion._runtime import nvrtc
+from fx_fusion._runtime.program import Launch
+from fx_fusion._torch import current_raw_stream
+
+
+class Launcher:
+    """A launch that is ready but for its addresses. Several threads may call it at once."""
+
+    def __init__(self, launch: Launch, device: int) -> None:
+        self._launch = launch
+        self._device = device
+        self._context = _primary_context(device)
+        self._function = _load(launch.source, launch.name, device)
+        self._words = (ctypes.c_int64 * len(launch.words))(*launch.words)
+        self._parameters = ctypes.c_void_p(ctypes.addressof(self._words))
+        self._parameters_at = ctypes.addressof(self._parameters)
+        self._fill = struct.Struct(f"{launch.pointers}Q").pack_into
+        self._lock = threading.Lock()
+
+    def __call__(self, pointers: Sequence[int]) -> None:
+        if int(driver.cuCtxGetCurrent()[1] or 0) == self._context:
+            self._submit(pointers)
+        else:  # another device is current, or this thread has not used CUDA yet
+            with _inside(self._context):
+                self._submit(pointers)
+
+    def _submit(self, pointers: Sequence[int]) -> None:
+        launch, stream = self._launch, current_raw_stream(self._device)
+        with self._lock:
+            self._fill(self._words, 0, *pointers)
+            (status,) = driver.cuLaunchKernel(
+                self._function,
+                *(launch.blocks, 1, 1),
+                *(launch.threads, 1, 1),
+                0,
+                stream,
+                self._parameters_at,
+                0,
+            )
+        if status:
+            raise RuntimeError(f"fx_fusion: launching {launch.name} failed with {status.name}")
+
+
+def driver_version() -> str:
+    (version,) = _call("cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+@functools.cache
+def _load(source: str, name: str, device: int) -> Any:
+    major, minor = torch.cuda.get_device_capability(device)
+    arch = 10 * major + minor
+    if arch < nvrtc.OLDEST_ARCH:
+        raise RuntimeError(f"fx_fusion: expected sm_{nvrtc.OLDEST_ARCH} or later, got sm_{arch}")
+    image = nvrtc.build(source, arch)
+    with _inside(_primary_context(device)):
+        (module,) = _call("cuModuleLoadData", image)
+        (function,) = _call("cuModuleGetFunction", module, name.encode())
+    return function
+
+
+@functools.cache
+def _primary_context(device: int) -> int:
+    (handle,) = _call("cuDeviceGet", device)
+    return int(_call("cuDevicePrimaryCtxRetain", handle)[0])
+
+
+@contextlib.contextmanager
+def _inside(context: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent", driver.CUcontext(context))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+def _call(name: str, *args: Any) -> list[Any]:
+    status, *results = getattr(driver, name)(*args)
+    if status:
+        raise RuntimeError(f"fx_fusion: {name} failed with {status.name}")
+    return results

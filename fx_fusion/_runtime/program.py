@@ -1,0 +1,168 @@
+"""Spells a form as a C++ type, and gathers the words that the type will read at run time."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass, replace
+
+import torch
+
+from fx_fusion._runtime.strided import Strided, alignment_of
+from fx_fusion._runtime.tiling import Tiling
+from fx_fusion.patterns.forms import Choice, Coefficient, Norm, Rotation
+
+ABSENT = "Absent"
+_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.bool: "boolean",
+}
+_BLOCKS_IN_A_ROUND = 256  # a few megabytes, which any L2 holds
+_MOST_UNITS = 2**31 - 2**24  # leaves the padding of the last round within the grid's limit
+
+_SOURCE = """\
+#include "{family}.cuh"
+using namespace fx_fusion;
+
+{aliases}
+
+extern "C" __global__ void __launch_bounds__({threads})
+{name}(const Arguments<{count}> arguments) {{
+  {call}(arguments.words);
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. The first `pointers` words are left for the tensors' addresses."""
+
+    name: str
+    source: str
+    blocks: int
+    threads: int
+    pointers: int
+    words: tuple[int, ...]
+
+
+def template(name: str, *arguments: str | int | bool) -> str:
+    spelled = (str(each).lower() if isinstance(each, bool) else str(each) for each in arguments)
+    return f"{name}<{', '.join(spelled)}>"
+
+
+class Program:
+    """Each method returns the C++ type of one part of a task; see `csrc/operand.cuh`."""
+
+    def __init__(self, family: str, pointers: int) -> None:
+        self._family = family
+        self._pointers = pointers
+        self._words = [0] * pointers
+        self._aliases: list[str] = []
+        self._tasks: list[tuple[str, Tiling]] = []
+
+    def tile(self, tiling: Tiling) -> str:
+        work = tiling.work
+        at = self._append(*work.sizes, tiling.groups)
+        shape = (work.width, work.vector, tiling.lanes, tiling.chunks, tiling.items, work.half)
+        return self._alias("Tile", template("Tile", at, tiling.threads, *shape))
+
+    def scalar(self, value: float | None) -> str:
+        if value is None:
+            return ABSENT
+        rounded = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()
+        return template("Scalar", self._append(*struct.unpack("I", struct.pack("f", rounded))))
+
+    def operand(self, tensor: Strided | None, *, varies: bool | None = None) -> str:
+        if tensor is None:
+            return ABSENT
+        *rows, step = tensor.broadcast_strides(4)
+        offset = tensor.offset * tensor.dtype.itemsize
+        at = self._append(offset, *rows, step)
+        dense = step == tensor.dtype.itemsize
+        alignment = alignment_of([tensor.alignment, offset, *rows])
+        varies = rows[-1] != 0 if varies is None else varies
+        return template("Operand", _TYPES[tensor.dtype], tensor.slot, at, alignment, dense, varies)
+
+    def activation(self, tensor: Strided | None) -> str:
+        """An operand that is taken to vary by item, so that one token needs no kernel of its own."""
+        return self.operand(tensor, varies=True)
+
+    def coefficient(self, coefficient: Coefficient[Strided] | None) -> str:
+        if coefficient is None:
+            return ABSENT
+        terms = [self._term(term) for term in coefficient.terms]
+        constant = self.scalar(coefficient.constant or None)
+        return template("Coefficient", constant, coefficient.tanh, *terms)
+
+    def norm(self, norm: Norm[Strided] | None, tiling: Tiling) -> str:
+        if norm is None:
+            return ABSENT
+        work = tiling.work
+        count = work.width * (work.sizes[-1] if work.across else 1)
+        # Passing eps at a word of its own also makes each Norm a type with its own scratch memory.
+        eps = self.operand(norm.eps) if isinstance(norm.eps, Strided) else self.scalar(norm.eps)
+        gain = self.scalar(None if norm.gain == 1 else norm.gain)
+        affine = self.coefficient(norm.weight), self.coefficient(norm.bias)
+        shape = (tiling.team, count, work.across)
+        return template("Norm", f"NormKind::{norm.kind}", *shape, eps, gain, *affine)
+
+    def rotation(self, rotation: Rotation[Strided] | None, tile: str) -> str:
+        if rotation is None:
+            return ABSENT
+        tables = self._table(rotation.cos), self._table(rotation.sin)
+        return template("Rotation", tile, rotation.cos.shape[-2], *tables, *rotation.signs)
+
+    def add_task(self, task: str, tiling: Tiling) -> None:
+        self._tasks.append((self._alias("Task", task), tiling))
+
+    def finish(self) -> Launch:
+        tilings = [tiling for _, tiling in self._tasks]
+        if (units := sum(tiling.units for tiling in tilings)) > _MOST_UNITS:
+            raise ValueError(f"fx_fusion: expected at most {_MOST_UNITS} rows a call, got {units}")
+        counts = [tiling.blocks for tiling in tilings]
+        rounds = max(1, sum(counts) // _BLOCKS_IN_A_ROUND) if len(counts) > 1 else 1
+        shares = [-(-count // rounds) for count in counts]
+        rounds = max(
+            (-(-n // share) for n, share in zip(counts, shares, strict=True) if n), default=0
+        )
+        at = self._append(sum(shares))
+        for share, count in zip(shares, counts, strict=True):
+            self._append(share, count)
+        name, threads = f"fx_fusion_{self._family}", tilings[0].threads
+        source = _SOURCE.format(
+            family=self._family,
+            aliases="\n".join(self._aliases),
+            threads=threads,
+            name=name,
+            count=len(self._words),
+            call=template("run_tasks", at, *(task for task, _ in self._tasks)),
+        )
+        blocks = rounds * sum(shares)
+        return Launch(name, source, blocks, threads, self._pointers, tuple(self._words))
+
+    def _term(self, term: Strided | Choice[Strided]) -> str:
+        if isinstance(term, Choice):
+            return template("Choice", *map(self.operand, (term.mask, term.chosen, term.otherwise)))
+        return self.operand(term)
+
+    def _table(self, table: Strided) -> str:
+        *_, pair_step, entry_step = table.broadcast_strides(2)
+        first = table.select_last(0)
+        if entry_step == 0:
+            return template("SharedEntries", self.operand(first))
+        if (pair_step, entry_step) == (2 * table.dtype.itemsize, table.dtype.itemsize):
+            shape, strides = (*first.shape[:-1], 2 * first.shape[-1]), (*first.strides[:-1], 1)
+            flat = replace(first, shape=shape, strides=strides)
+            return template("AdjacentEntries", self.operand(flat))
+        return template("SeparateEntries", self.operand(first), self.operand(table.select_last(1)))
+
+    def _append(self, *words: int) -> int:
+        self._words += words
+        return len(self._words) - len(words)
+
+    def _alias(self, stem: str, spelled: str) -> str:
+        name = f"{stem}{len(self._tasks)}"
+        self._aliases.append(f"using {name} = {spelled};")
+        return name

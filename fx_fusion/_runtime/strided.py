@@ -1,0 +1,56 @@
+"""The layout of an op's tensor, without its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A view into the launch's tensor number `slot`. Strides and the offset count elements."""
+
+    slot: int
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int = 16  # of the tensor's address, in bytes
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: torch.Tensor, slot: int, name: str, pointer: int = 0) -> Strided:
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        return Strided(slot, name, tensor.dtype, shape, strides, alignment_of([pointer]))
+
+    def narrow(self, dim: int, start: int, length: int) -> Strided:
+        shape = list(self.shape)
+        shape[dim] = length
+        return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[dim])
+
+    def select_last(self, index: int) -> Strided:
+        offset = self.offset + index * self.strides[-1]
+        return replace(self, shape=self.shape[:-1], strides=self.strides[:-1], offset=offset)
+
+    def broadcast_strides(self, rank: int) -> tuple[int, ...]:
+        """Byte strides for `rank` dimensions, with 0 wherever the tensor does not vary."""
+        own = zip(self.shape, self.strides, strict=True)
+        strides = [stride * self.dtype.itemsize if size > 1 else 0 for size, stride in own]
+        return (0,) * (rank - len(strides)) + tuple(strides)
+
+    def byte_span(self) -> int:
+        """From the first byte to just past the last."""
+        if 0 in self.shape:
+            return 0
+        own = zip(self.shape, self.strides, strict=True)
+        return (1 + sum((size - 1) * stride for size, stride in own)) * self.dtype.itemsize
+
+
+def alignment_of(byte_counts: Sequence[int]) -> int:
+    """The largest power of two, up to 16, that divides them all."""
+    bits = 16
+    for count in byte_counts:
+        bits |= count
+    return bits & -bits

@@ -1,0 +1,101 @@
+"""The rule that spreads rows over threads. It never looks at the number of tokens."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+WARP = 32
+MOST_THREADS = 1024
+USUAL_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a task asks of its tile. Items are the last of the three leading dimensions."""
+
+    sizes: tuple[int, ...]
+    width: int
+    vector: int  # columns in one access
+    chunks: int  # the vectors that a thread should hold of one row
+    items: int  # the rows that a thread should hold
+    half: int = 0  # the distance between the channels of a rotate-half pair
+    across: bool = False  # whether one norm spans all the items
+
+    @property
+    def span(self) -> int:
+        return 2 if self.half else 1
+
+    @property
+    def slots(self) -> int:
+        """The vectors in a row, counting the two of a rotate-half pair as one."""
+        return self.width // (self.vector * self.span)
+
+    @property
+    def wanted_lanes(self) -> int:
+        if self.slots <= WARP:
+            return _power_of_two(self.slots)
+        return max(WARP, _ceil_div(self.slots * self.span, max(self.chunks, self.span)))
+
+    @property
+    def wanted_team(self) -> int:
+        """The threads that should share one norm."""
+        groups = _ceil_div(self.sizes[-1], self.items) if self.across else 1
+        return self.wanted_lanes * groups
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The parameters of `Tile` in `csrc/tile.cuh`."""
+
+    work: Work
+    threads: int
+    lanes: int
+    chunks: int
+    items: int
+    groups: int
+
+    @property
+    def team(self) -> int:
+        return self.lanes * self.groups if self.work.across else self.lanes
+
+    @property
+    def units(self) -> int:
+        """The sets of `lanes` threads that the task needs."""
+        return math.prod(self.work.sizes[:2]) * self.groups if all(self.work.sizes) else 0
+
+    @property
+    def blocks(self) -> int:
+        return _ceil_div(self.units, self.threads // self.lanes)
+
+
+def widest_vector(dtype_bytes: int, *lengths: int) -> int:
+    """The most columns, up to 16 bytes of them, that divide all of `lengths`."""
+    return math.gcd(16 // dtype_bytes, *lengths)
+
+
+def tile(works: list[Work]) -> list[Tiling]:
+    """Tilings with one block size, which the widest norm decides."""
+    team = max(work.wanted_team for work in works)
+    threads = USUAL_THREADS if team <= WARP else min(MOST_THREADS, _ceil_div(team, WARP) * WARP)
+    return [_tile(work, threads) for work in works]
+
+
+def _tile(work: Work, threads: int) -> Tiling:
+    lanes = work.wanted_lanes if work.wanted_lanes <= WARP else threads
+    count, items = work.sizes[-1], work.items
+    if work.across:
+        team = _power_of_two(work.wanted_team) if work.wanted_team <= WARP else threads
+        groups = team // lanes
+        items = _ceil_div(count, groups)
+    else:
+        groups = _ceil_div(count, items)
+    return Tiling(work, threads, lanes, _ceil_div(work.slots, lanes) * work.span, items, groups)
+
+
+def _ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,15 @@
+"""The private torch APIs that the ops need. Those of the compiler are in `_compiler/inductor.py`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def current_raw_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def addmm_tanh_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """One cuBLASLt call. For CUDA tensors only: on the CPU this is the exact GELU."""
+    return torch._addmm_activation(bias, x, weight, use_gelu=True)

@@ -1,0 +1,1 @@
+"""Finds fusable sites in an FX graph. Nothing here knows of kernels."""
