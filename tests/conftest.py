@@ -1,0 +1,35 @@
+"""Skips what cannot run here, and keeps each run and each test apart from the others."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    # With a warm cache neither our pass nor NVRTC would run, and a test would prove nothing.
+    root = tempfile.mkdtemp(prefix="fx_fusion_tests_")
+    config.add_cleanup(lambda: shutil.rmtree(root, ignore_errors=True))
+    os.environ["FX_FUSION_CACHE_DIR"] = os.path.join(root, "kernels")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(root, "inductor")
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_torch():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
