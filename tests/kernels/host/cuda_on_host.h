@@ -1,0 +1,70 @@
+// What csrc/ takes from CUDA, for a host compiler. For tests only: this is no CPU back end.
+#pragma once
+
+#include "ptx.cuh"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static  // blocks run one after the other
+
+struct Index {
+  unsigned x;
+};
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+
+void __syncthreads();
+float __shfl_xor_sync(unsigned mask, float value, int distance);
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline double __hiloint2double(int high, int low) {
+  return __builtin_bit_cast(double, 1ull * unsigned(high) << 32 | unsigned(low));
+}
+
+// Declared here because <cmath> would take longer to parse than several kernels.
+extern "C" float sqrtf(float) noexcept;
+extern "C" float tanhf(float) noexcept;
+inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
+
+namespace fx_fusion {
+
+inline float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline u32 pack_halves(float low, float high) {
+  const auto round = [](float value) { return u32(__builtin_bit_cast(u16, _Float16(value))); };
+  return round(low) | round(high) << 16;
+}
+
+inline u32 pack_bfloats(float low, float high) {
+  const auto round = [](float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline void load_once(const void* from, u32* words) {
+  struct alignas(16) Vector {
+    u32 words[4];
+  };
+  const Vector vector = *static_cast<const Vector*>(from);
+  for (int i = 0; i < 4; ++i) words[i] = vector.words[i];
+}
+
+}  // namespace fx_fusion
+
+// A kernel behind one signature. The generated file lists them all in `kernels`.
+struct Kernel {
+  void (*run)(const void* words);
+  unsigned long parameter_bytes;
+};
+extern const Kernel kernels[];
+
+template <auto kFunction, class Parameter>
+constexpr Kernel entry(void (*)(Parameter)) {
+  return {[](const void* words) { kFunction(*static_cast<const Parameter*>(words)); },
+          sizeof(Parameter)};
+}

@@ -1,0 +1,41 @@
+"""Gets at the launch that a call of an op would make on a GPU."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fx_fusion._library.adaln import AdaLNFamily
+from fx_fusion._library.family import Op
+from fx_fusion._library.norm_rope import NormRopeFamily
+
+# Shared by all calls, as the registered ones are, so that a stale plan would show.
+_OPS = {
+    getattr(torch.ops.fx_fusion, family.name + "_" * in_place).default: Op(family, in_place)
+    for family in (NormRopeFamily(), AdaLNFamily())
+    for in_place in (False, True)
+}
+
+
+class Launches(TorchDispatchMode):
+    """Within it, the fused ops call `execute(launch, tensors)` in place of the CUDA driver."""
+
+    def __init__(self, execute):
+        super().__init__()
+        self._execute = execute
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func not in _OPS:
+            return func(*args, **(kwargs or {}))
+        inputs, operands, form = args
+        plan, _ = _OPS[func].plan(inputs, operands, form)
+        fresh = [result.fill_(torch.nan) for result in plan.allocate()]
+        if any(x.numel() for x in inputs):
+            self._execute(plan.launch(), [*inputs, *operands, *fresh])
+        return fresh if func._schema.returns else None
+
+
+def launches_of(function):
+    """The launches that `function` makes. None of them runs."""
+    launches = []
+    with Launches(lambda launch, tensors: launches.append(launch)):
+        function()
+    return launches

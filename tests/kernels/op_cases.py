@@ -1,0 +1,20 @@
+"""The cases that the CPU reference, the host rig and the GPU all run.
+
+A case takes a `Workspace`, calls an op, and checks both the values and the memory around them.
+"""
+
+import cases_adaln
+import cases_forms
+import cases_norm_rope
+from launches import launches_of
+from workspace import Workspace
+
+CASES = {
+    f"{module.__name__.removeprefix('cases_')}-{name}": case
+    for module in (cases_norm_rope, cases_adaln, cases_forms)
+    for name, case in module.CASES.items()
+}
+
+
+def launches_for(names):
+    return launches_of(lambda: [CASES[name](Workspace("cpu", checking=False)) for name in names])
