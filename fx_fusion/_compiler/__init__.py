@@ -1,0 +1,1 @@
+"""The passes that run inside Inductor, and `explain`."""

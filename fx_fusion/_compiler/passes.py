@@ -1,0 +1,92 @@
+"""Our two post-grad passes, and the ways to hand them to Inductor."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch.fx import Graph
+
+from fx_fusion._compiler import inductor, policy
+from fx_fusion._compiler.fuse import fuse
+from fx_fusion._compiler.inplace import go_in_place, inplace_map
+from fx_fusion._config import Settings, current_settings
+
+PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
+
+
+@dataclass(frozen=True)
+class _Pass(inductor.CustomGraphPass):
+    """Runs the user's own passes, and then ours. Equal passes let repeated blocks share code."""
+
+    settings: Settings | None  # None follows the config
+    theirs: tuple[Callable[[Graph], Any], ...] = ()
+    run: ClassVar[Callable[[Graph, Settings], Any]]
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.theirs:
+            each(graph)
+        type(self).run(graph, self.settings or current_settings())
+
+    def uuid(self) -> str | None:
+        """None, which turns caching off, if one of the user's passes has no identity."""
+        theirs = [getattr(each, "uuid", lambda: None)() for each in self.theirs]
+        if not all(theirs):
+            return None
+        twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
+        state = (self.settings or current_settings(), theirs, twins, policy.environment())
+        return hashlib.sha256(f"{type(self).__name__}{_sources()}{state}".encode()).hexdigest()
+
+
+class FusePass(_Pass):
+    run = staticmethod(fuse)
+
+
+class InPlacePass(_Pass):
+    run = staticmethod(go_in_place)
+
+
+def options() -> dict[str, Any]:
+    """The passes as Inductor options, with the config as it is now.
+
+    For `torch.compile(model, options=...)`, and for AOTInductor's `inductor_configs`. Passes that
+    are set in Inductor's own config keep running.
+    """
+    return hooks(current_settings(), {})
+
+
+def hooks(settings: Settings | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
+    chained = {}
+    for name, kind in ((PRE, FusePass), (POST, InPlacePass)):
+        present = given.get(name, getattr(inductor.config, name))
+        flat = (
+            tuple(present) if isinstance(present, list | tuple) else (present,) if present else ()
+        )
+        ours = [each for each in flat if isinstance(each, _Pass)]
+        theirs = [inner for each in flat for inner in (each.theirs if each in ours else (each,))]
+        snapshot = next((each.settings for each in ours if each.settings), settings)
+        chained[name] = kind(snapshot, tuple(theirs))
+    return chained
+
+
+def follow_enabled(enabled: bool) -> None:
+    """Puts the passes into Inductor's global config, or takes them out again."""
+    for name, ours in hooks(None, {}).items():
+        theirs = ours.theirs[0] if len(ours.theirs) == 1 else list(ours.theirs) or None
+        setattr(inductor.config, name, ours if enabled else theirs)
+
+
+@functools.cache
+def _sources() -> str:
+    package = Path(__file__).parent.parent
+    folders = [package, *(each for each in package.iterdir() if each.is_dir())]
+    digest = hashlib.sha256()
+    for file in sorted(file for folder in folders for file in folder.iterdir()):
+        if file.suffix in (".py", ".cuh"):
+            digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,147 @@
+"""What happened at each site, for people and as JSON."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import example_size
+from fx_fusion.patterns.forms import tensors_of
+from fx_fusion.patterns.sites import Site, between
+from fx_fusion.patterns.sizes import product
+
+COUNTED = ("norm_rope", "norm_only", "rope_only", "modulate")
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One site. `reason` says why it was not fused."""
+
+    module: str
+    source: str
+    kind: str
+    shape: tuple[int | str, ...]
+    dtype: str
+    fused: bool
+    in_place: bool
+    bytes_saved: int
+    reason: str | None
+
+    def declined(self, reason: str) -> Row:
+        return replace(self, fused=False, bytes_saved=0, reason=reason)
+
+
+@dataclass(frozen=True)
+class Report:
+    """The sites of one forward pass, in the order in which they run."""
+
+    sites: tuple[Row, ...]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The recognised sites of each kind, fused or not."""
+        return {kind: sum(row.kind == kind for row in self.sites) for kind in COUNTED}
+
+    def to_json(self) -> str:
+        sites = [asdict(row) for row in self.sites]
+        return json.dumps({"counts": self.counts, "sites": sites}, indent=2)
+
+    def __str__(self) -> str:
+        if not self.sites:
+            return "fx_fusion found no sites"
+        table = [("module", "source", "kind", "shape", "count", "saved", "outcome")]
+        for row, count in _folded(self.sites):
+            outcome = "fused, in place" if row.in_place else "fused" if row.fused else row.reason
+            shape = f"{row.dtype}[{', '.join(map(str, row.shape))}]"
+            saved = _in_units(count * row.bytes_saved) if row.fused else ""
+            outcome = str(outcome) if row.fused else f"not fused: {outcome}"
+            table.append((row.module, row.source, row.kind, shape, str(count), saved, outcome))
+        widths = [max(len(line[column]) for line in table) for column in range(len(table[0]))]
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+        fused, in_place = (
+            sum(getattr(r, flag) for r in self.sites) for flag in ("fused", "in_place")
+        )
+        saved = _in_units(sum(row.bytes_saved for row in self.sites))
+        total = f"{fused} of {len(self.sites)} sites fused, {in_place} in place"
+        return "\n".join([*lines, f"{total}; {saved} less memory traffic than op by op"])
+
+    __repr__ = __str__
+
+
+def rows_of(site: Site) -> list[Row]:
+    """The rows of a site if it is fused. Call this before the rewrite removes its nodes."""
+    saved = 0 if site.declined or not site.parts else _bytes_saved(site) // len(site.parts)
+    return [
+        Row(
+            _module(part.node),
+            _source(part.node),
+            part.kind,
+            tuple(size if isinstance(size, int) else str(size) for size in part.shape),
+            str(nodes.dtype(site.replaced[-1] if site.outputs else part.node)).removeprefix(
+                "torch."
+            ),
+            fused=True,
+            in_place=False,
+            bytes_saved=saved,
+            reason=None,
+        )
+        for part in site.parts
+    ]
+
+
+def _bytes_saved(site: Site) -> int:
+    """What the site's ops would read and write one by one, less what the fused op does."""
+
+    def size(node: Node) -> int:
+        if not nodes.is_tensor(node):
+            return 0
+        return example_size(nodes.numel(node)) * nodes.dtype(node).itemsize
+
+    kernels = [node for node in between(site.replaced, site.leaves) if not nodes.is_view(node)]
+    apart = sum(size(node) + sum(map(size, node.all_input_nodes)) for node in kernels)
+    views = {view for view, _ in tensors_of(site.form)}
+    read = sum(example_size(product(v.shape)) * nodes.dtype(v.node).itemsize for v in views)
+    return max(0, apart - read - sum(map(size, site.replaced)))
+
+
+def _module(node: Node) -> str:
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", stack[-1][0]) if stack else ""
+    path = re.sub(r"\[(\d+)\]", r".\1", re.sub(r"^\w+\['\w+'\]\.?", "", path))
+    return path or "(top)"
+
+
+def _source(node: Node) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else "?"
+
+
+def _folded(rows: Iterable[Row]) -> list[tuple[Row, int]]:
+    """Rows that differ only in the number of their block become one."""
+    groups: dict[Row, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(replace(row, module=re.sub(r"\b\d+\b", "*", row.module)), []).append(row)
+    return [
+        (key if len({row.module for row in group}) > 1 else group[0], len(group))
+        for key, group in groups.items()
+    ]
+
+
+def _in_units(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            break
+        count /= 1000
+    else:
+        unit = "TB"
+    return f"{count:.3g} {unit}"

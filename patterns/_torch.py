@@ -1,0 +1,63 @@
+"""The private torch APIs that the recogniser needs: symbolic sizes and op schemas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sympy
+import torch
+from torch._guards import TracingContext
+from torch._inductor import inductor_prims  # noqa: F401  (defines prims.fma)
+from torch.fx import Node
+
+
+def expression(size: torch.SymInt) -> sympy.Expr:
+    return size.node.expr
+
+
+def holds_statically(condition: sympy.Basic) -> bool:
+    """Whether the ranges of the graph's symbols prove `condition`. This adds no guard."""
+    shape_env = _shape_env()
+    if shape_env is None or not all(
+        each in shape_env.var_to_range for each in condition.free_symbols
+    ):
+        return False
+    return shape_env._maybe_evaluate_static(condition) is sympy.true
+
+
+def pin(size: int | torch.SymInt) -> None:
+    """Guards a plain symbol on its present value, so that every size built on it is a number."""
+    if isinstance(size, torch.SymInt) and size.node.has_hint() and expression(size).is_Symbol:
+        int(size)
+
+
+def example_size(size: int | sympy.Expr) -> int:
+    """The size in the call that is being compiled, or 0 if it depends on data."""
+    shape_env = _shape_env()
+    if isinstance(size, int) or shape_env is None:
+        return size if isinstance(size, int) else 0
+    known = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    size = size.xreplace(known)
+    return int(size) if size.is_number else 0
+
+
+def _shape_env() -> Any:
+    context = TracingContext.try_get()
+    return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
+def schema_of(op: Any) -> Any:
+    return getattr(op, "_schema", None)
+
+
+def schema(node: Node) -> Any:
+    return schema_of(node.target)
+
+
+def argument(node: Node, name: str) -> Any:
+    """An op's argument by name, wherever it was given, or its default."""
+    for position, each in enumerate(schema(node).arguments):
+        if each.name == name:
+            given = position < len(node.args)
+            return node.args[position] if given else node.kwargs.get(name, each.default_value)
+    return None

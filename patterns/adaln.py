@@ -1,0 +1,230 @@
+"""AdaLN sites.
+
+Before                                      After
+    r = x + gate * y                            r, out = adaln([y], [x, gate, scale, shift], ...)
+    out = layer_norm(r) * (1 + scale) + shift
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns import nodes, views
+from fx_fusion.patterns.elements import Element, follow
+from fx_fusion.patterns.forms import AdaLN, Modulation, Rows, map_tensors, tensors_of
+from fx_fusion.patterns.index import Axis, Fold, Unproved, folded, frame
+from fx_fusion.patterns.modulations import find_modulations, modulation_at
+from fx_fusion.patterns.norms import Norms, norm_at
+from fx_fusion.patterns.operands import Operands
+from fx_fusion.patterns.pieces import Range, in_pieces, resting_places
+from fx_fusion.patterns.residuals import (
+    ResidualMatch,
+    is_cheaper_to_recompute,
+    residual_at,
+    stored_nodes,
+)
+from fx_fusion.patterns.sites import Output, Part, Site, between, lost_rounding
+from fx_fusion.patterns.sizes import at_most
+from fx_fusion.patterns.views import Recipe
+
+_MOST_RESULTS = 3
+
+
+@dataclass(frozen=True)
+class _Piece:
+    form: Rows[Element]
+    norm: Node
+    roots: tuple[Node, ...]  # a modulation, or the norm itself, for each result
+    rounded: frozenset[torch.dtype]
+    residual: ResidualMatch | None
+
+
+class AdaLNFinder:
+    def __init__(self, norms: Norms) -> None:
+        self._norms = norms
+        self._norm_of: dict[Node, Node] = {}  # by modulation
+        self._roots: dict[Node, list[Node]] = {}
+        for norm, statistic in norms.items():
+            modulations, is_read_plain = find_modulations(norm, statistic.width)
+            self._norm_of |= dict.fromkeys(modulations, norm)
+            self._roots[norm] = modulations + [norm] * is_read_plain
+        self._stops = {*norms, *self._norm_of}
+        self._taken: set[Node] = set()  # roots and residual sums
+
+    def sites(self) -> Iterator[Site]:
+        for norm, roots in self._roots.items():
+            together = 1 < len(roots) <= _MOST_RESULTS and not self._taken.intersection(roots)
+            if together:
+                with contextlib.suppress(Unproved):
+                    ends = [list(resting_places(root, joins=False))[-1][1] for root in roots]
+                    yield self._site(ends, norm)
+            for root in roots:
+                if root not in self._taken:
+                    yield from self._site_around(root, norm)
+
+    def _site_around(self, root: Node, norm: Node) -> Iterator[Site]:
+        reason = ""
+        for _, end in reversed(list(resting_places(root, joins=root is not norm))):
+            try:
+                yield self._site([end], norm)
+                return
+            except Unproved as obstacle:
+                reason = str(obstacle) or reason
+        if root is not norm:
+            reason = reason or "its layout is not one of rows and adjacent channels"
+            yield Site([Part("modulate", root, nodes.shape(root))], declined=reason)
+
+    def _site(self, ends: list[Node], norm: Node) -> Site:
+        """The site that yields all of `ends`, with its residual sum if that can be stored."""
+        if any(nodes.shape(end) != nodes.shape(ends[0]) for end in ends):
+            raise Unproved
+        axes = frame(nodes.shape(ends[0]), self._norms[norm].width)
+        if len(axes) < 2:
+            axes = frame([1, axes[0].size])
+        if len(axes) > 4:
+            axes = frame([axis.size for axis in axes if axis.size != 1])
+        try:
+            return self._assemble(ends, *self._describe(ends, axes, with_residual=True))
+        except Unproved:
+            return self._assemble(ends, *self._describe(ends, axes, with_residual=False))
+
+    def _describe(
+        self, ends: list[Node], axes: tuple[Axis, ...], with_residual: bool
+    ) -> tuple[tuple[Axis, ...], list[tuple[Range, _Piece]]]:
+        """Parts the tokens into frames where that makes an operand smaller."""
+        if not 2 <= len(axes) <= 4:
+            raise Unproved("it has more than three dimensions in front of its channels")
+        folds: list[Fold] = []
+        coarse = in_pieces(
+            axes, axes[-2:-1], lambda part: self._piece(ends, part, with_residual, folds)
+        ).pieces
+        for fold in folds:
+            if fold.axis in axes[:-1] and len(coarse) == 1:
+                with contextlib.suppress(Unproved):
+                    finer = self._describe(ends, folded(axes, fold), with_residual)
+                    fewer, more = _values(finer[1]), _values(coarse)
+                    if len(finer[1]) == 1 and fewer != more and at_most(fewer, more):
+                        return finer
+        return axes, coarse
+
+    def _piece(
+        self, ends: list[Node], part: Range, with_residual: bool, folds: list[Fold]
+    ) -> _Piece:
+        widest = max((nodes.dtype(end) for end in ends), key=lambda dtype: dtype.itemsize)
+        operands = Operands(widest, part.axes[-1], folds)
+        roots, modulations, normed, rounded = [], [], set(), set[torch.dtype]()
+        for end in ends:
+            trail = follow(Element(end, part.index), self._stops)
+            part.cut_where(trail)
+            element, modulation = trail.end.element, Modulation[Element]()
+            if (
+                element.node not in self._stops
+                or element.node in self._taken
+                or trail.end.sign != 1
+            ):
+                raise Unproved
+            roots.append(element.node)
+            rounded |= trail.end.rounded
+            if element.node in self._norm_of:
+                found = modulation_at(element, self._norm_of[element.node], operands)
+                element, modulation = found.normed, found.modulation
+                rounded |= found.rounded
+            modulations.append(modulation)
+            normed.add(element)
+        element, *others = normed
+        match = norm_at(element, self._norms[element.node], operands)
+        if others or match.reduced != {operands.channel}:
+            raise Unproved
+
+        part.cut_where(follow(match.x))
+        residual = None
+        if with_residual:
+            with contextlib.suppress(Unproved):
+                residual = residual_at(match.x, part, self._norms, operands)
+        if residual and lost_rounding(
+            residual.chain[-1].rounded, nodes.dtype(residual.x.node), widest
+        ):
+            residual = None
+        if residual is None or residual.total in self._taken:
+            form = Rows(operands.activation(match.x, part.axes), match.norm, tuple(modulations))
+            return _Piece(form, element.node, tuple(roots), match.rounded | rounded, None)
+        form = Rows(residual.x, match.norm, tuple(modulations), residual.residual)
+        return _Piece(form, element.node, tuple(roots), match.rounded | rounded, residual)
+
+    def _assemble(
+        self, ends: list[Node], axes: tuple[Axis, ...], pieces: list[tuple[Range, _Piece]]
+    ) -> Site:
+        shape = [axis.size for axis in axes]
+        leaves = [each.node for _, piece in pieces for each, _ in tensors_of(piece.form)]
+        outputs = list(self._stored_sums(pieces, shape, between(ends, leaves)))
+        stored_as = {nodes.dtype(output.node) for output in outputs}
+        for number, end in enumerate(ends, start=len(stored_as)):
+            recipe = Recipe(shape)
+            recipe.reshape(nodes.shape(end))
+            outputs.append(Output(end, number, tuple(recipe.ops)))
+        parts = list(dict.fromkeys(each for _, piece in pieces for each in _parts(piece)))
+        if len(stored_as) > 1 or not parts:
+            raise Unproved
+        if nodes.depends(leaves, [output.node for output in outputs]):
+            raise Unproved
+
+        dtypes = tuple(nodes.dtype(end) for end in ends)
+        for _, piece in pieces:
+            # The norm will read the sum as stored, which must not be a rounding of our own.
+            spelled = piece.residual.chain[-1].rounded if piece.residual else frozenset()
+            own = nodes.dtype(piece.form.x.node)
+            if any(lost_rounding(stored_as - spelled, own, dtype) for dtype in dtypes):
+                raise Unproved
+        forms = tuple(_viewed(piece.form, part.axes) for part, piece in pieces)
+        site = Site(parts, AdaLN(forms, dtypes, next(iter(stored_as), None)), outputs)
+        for _, piece in pieces:
+            own = [nodes.dtype(piece.form.x.node), *stored_as]
+            for dtype in dtypes:
+                site.declined = site.declined or lost_rounding(piece.rounded, *own, dtype)
+            site.core |= {
+                self._norms[piece.norm].node,
+                *(piece.residual.core if piece.residual else ()),
+            }
+            self._taken |= {*piece.roots, *([piece.residual.total] if piece.residual else [])}
+        return site
+
+    def _stored_sums(
+        self, pieces: list[tuple[Range, _Piece]], shape: Sequence[Any], inner: set[Node]
+    ) -> Iterator[Output]:
+        stored = [stored_nodes(p.residual, part, inner) if p.residual else [] for part, p in pieces]
+        if not any(stored):
+            return
+        first = pieces[0][1].residual
+        if len(pieces) == 1 and first and is_cheaper_to_recompute(first, stored[0], inner):
+            return
+        for (part, piece), targets in zip(pieces, stored, strict=True):
+            if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):
+                raise Unproved
+            for node in targets:
+                recipe = Recipe(shape)
+                recipe.slice(len(shape) - 2, part.start, part.axes[-2].size)
+                recipe.reshape(nodes.shape(node))
+                yield Output(node, 0, tuple(recipe.ops))
+
+
+def _parts(piece: _Piece) -> Iterator[Part]:
+    modulated = [root for root in piece.roots if root is not piece.norm]
+    yield from (Part("modulate", root, nodes.shape(root)) for root in modulated)
+    if not modulated and piece.form.residual and piece.form.residual.gates:
+        yield Part("residual_norm", piece.norm, nodes.shape(piece.norm))
+
+
+def _values(pieces: list[tuple[Range, _Piece]]) -> Any:
+    return sum(views.extent(each) for _, piece in pieces for each, _ in tensors_of(piece.form))
+
+
+def _viewed(form: Rows[Element], axes: Sequence[Axis]) -> Rows[views.View]:
+    return map_tensors(
+        form, lambda each, field: views.view(each, axes, rank=len(axes) if field == "x" else 0)
+    )

@@ -1,0 +1,52 @@
+"""Tells a QK norm from other norms, by where its result goes."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns.nodes import aten, op
+from fx_fusion.patterns.statistics import Statistic
+
+WIDEST_HEAD = 512
+_SOFTMAX_PARTS = ("amax", "softmax")
+
+
+def is_attention(node: Node) -> bool:
+    """A fused attention op, under any name that torch or a kernel library gives one."""
+    name = str(getattr(node.target, "__name__", "")) if node.op == "call_function" else ""
+    return "attention" in name or "attn" in name
+
+
+def only_feeds_attention(node: Node) -> bool:
+    return all(map(is_attention, nodes.consumers(node, nodes.is_view)))
+
+
+def is_qk_norm(node: Node, statistic: Statistic) -> bool:
+    ends = nodes.consumers(node, _only_carries)
+    if any(is_attention(end) or _is_scores(end) for end in ends):
+        return True
+    # After a graph break the attention is out of sight, and only the shape can tell.
+    return statistic.kind == "rms" and all(end.op == "output" for end in ends) and _in_heads(node)
+
+
+def _only_carries(node: Node) -> bool:
+    by_number = op(node) in (aten.mul, aten.div) and not nodes.is_tensor(node.args[1])
+    is_collective = getattr(node.target, "namespace", "") == "_c10d_functional"
+    caches = op(node) in (aten.index_put, aten.index_copy, aten.copy_)
+    return op(node) in nodes.MOVES or by_number or is_collective or caches
+
+
+def _is_scores(node: Node) -> bool:
+    if op(node) not in (aten.bmm, aten.baddbmm):
+        return False
+    ends = nodes.consumers(node, lambda user: nodes.is_view(user) or nodes.is_elementwise(user))
+    return any(part in str(end.target) for end in ends for part in _SOFTMAX_PARTS)
+
+
+def _in_heads(node: Node) -> bool:
+    shape = nodes.shape(node)
+    if len(shape) == 4 and isinstance(shape[-1], int) and shape[-1] <= WIDEST_HEAD:
+        return True
+    users = [user for user in nodes.readers(node) if op(user) in (*nodes.RESHAPES, *nodes.COPIES)]
+    return any(map(_in_heads, users))

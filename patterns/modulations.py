@@ -1,0 +1,102 @@
+"""Modulations: `norm · scale + shift`, where scale and shift come from the conditioning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns.elements import Element
+from fx_fusion.patterns.forms import Coefficient, Modulation, tensors_of
+from fx_fusion.patterns.index import Axis, Index, Unproved, frame
+from fx_fusion.patterns.nodes import aten, op
+from fx_fusion.patterns.operands import Operands
+from fx_fusion.patterns.polynomial import ARITHMETIC, Expansion
+
+_CARRIES = nodes.MOVES - nodes.JOINS - {aten.neg}
+
+
+@dataclass(frozen=True)
+class ModulationMatch:
+    normed: Element
+    modulation: Modulation[Element]
+    rounded: frozenset[torch.dtype]
+
+
+def modulation_at(element: Element, norm: Node, operands: Operands) -> ModulationMatch:
+    through = ARITHMETIC | _CARRIES
+    expansion = Expansion(opens=lambda node: nodes.feeds({norm}, node, through), stops={norm})
+    scales, shifts, normed = [], [], set()
+    for term in expansion.terms(element):
+        own = [atom for atom in term.atoms if atom.node is norm]
+        if len(own) > 1 or any(atom.inverse for atom in own):
+            raise Unproved
+        if own:
+            scales.append(term.without(own[0]))
+            normed.add(own[0].element)
+            expansion.rounded |= own[0].trail.end.rounded
+        else:
+            shifts.append(term)
+    if len(normed) != 1:
+        raise Unproved
+    scale, shift = operands.sum_of(scales), operands.sum_of(shifts)
+    if scale == Coefficient((), 1.0):
+        scale = None
+    if any(each and not each.terms for each in (scale, shift)):
+        raise Unproved
+    return ModulationMatch(normed.pop(), Modulation(scale, shift), frozenset(expansion.rounded))
+
+
+def find_modulations(norm: Node, width: int) -> tuple[list[Node], bool]:
+    """The modulations of a norm, and whether anything else reads it."""
+    found: list[Node] = []
+    is_read_plain = False
+    for user in _next(norm):
+        best = None
+        node: Node | None = user
+        while node and op(node) in ARITHMETIC and (match := _match(node, norm, width)):
+            best, following = (node, *match), _next(node)
+            node = following[0] if len(following) == 1 else None
+        if best is None or not _is_conditioning(*best[1:]):
+            is_read_plain = True
+        elif best[0] not in found:
+            found.append(best[0])
+    return found, is_read_plain
+
+
+def _next(node: Node) -> list[Node]:
+    return nodes.consumers(node, lambda user: op(user) in _CARRIES)
+
+
+def _match(
+    node: Node, norm: Node, width: int
+) -> tuple[Modulation[Element], tuple[Axis, ...]] | None:
+    if not nodes.is_float(node) or nodes.value(node).is_complex() or 0 in nodes.shape(node):
+        return None
+    try:
+        axes = frame(nodes.shape(node), width)
+        element = Element(node, Index.over(axes))
+        match = modulation_at(element, norm, Operands(nodes.dtype(node), axes[-1]))
+    except Unproved:
+        return None
+    whole_rows = match.normed.index.step(axes[-1]) == 1
+    is_broadcast = match.normed.index.axes != element.index.axes
+    return (match.modulation, axes) if whole_rows and not is_broadcast else None
+
+
+def _is_conditioning(modulation: Modulation[Element], axes: tuple[Axis, ...]) -> bool:
+    """Tells a modulation from a mask, an output gate, and the residual sum of a sandwich norm."""
+    scale, shift = modulation.scale, modulation.shift
+    if not any(axes[-1] in each.index.axes for each, _ in tensors_of(modulation)):
+        return False
+    if scale and scale.constant == 1:
+        return not scale.tanh
+    everywhere = Index.over(axes).axes
+
+    def is_activation(coefficient: Coefficient[Element] | None) -> bool:
+        tensors = tensors_of(coefficient)
+        return len(everywhere) > 1 and any(each.index.axes == everywhere for each, _ in tensors)
+
+    return not (scale and scale.tanh) and is_activation(scale) == is_activation(shift)

@@ -1,0 +1,140 @@
+"""Small questions about FX nodes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns._torch import schema
+from fx_fusion.patterns.sizes import Size, as_size, product
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+RESHAPES = {aten.reshape, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias}
+SLICES = {aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind}
+JOINS = {aten.cat, aten.slice_scatter, aten.select_scatter}
+COMPLEX_VIEWS = {aten.view_as_real, aten.view_as_complex}
+COPIES = {aten.clone, aten.copy, prims.convert_element_type}
+MOVES = {
+    *RESHAPES, *SLICES, *JOINS, *COMPLEX_VIEWS, *COPIES,
+    aten.permute, aten.expand, aten.repeat, aten.flip, aten.neg, operator.getitem,
+}  # fmt: skip
+_SIZE_QUERIES = {aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
+
+
+def op(node: Node) -> Any:
+    """What the node calls, whichever overload that is."""
+    if node.op != "call_function":
+        return None
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    """A complex tensor counts as a real one with a last dimension of 2."""
+    tensor = value(node)
+    return (*map(as_size, tensor.shape), *((2,) if tensor.is_complex() else ()))
+
+
+def numel(node: Node) -> Size:
+    return product(shape(node))
+
+
+def dtype(node: Node) -> torch.dtype:
+    return value(node).dtype.to_real()
+
+
+def is_float(node: object) -> bool:
+    if not (isinstance(node, Node) and is_tensor(node)):
+        return False
+    return dtype(node).is_floating_point and value(node).layout == torch.strided
+
+
+@functools.cache
+def covers(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether `wide` holds every value of `narrow`."""
+    first, second = torch.finfo(wide), torch.finfo(narrow)
+    return first.eps <= second.eps and first.max >= second.max
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node may share memory with its first argument."""
+    if op(node) is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    returns = schema(node).returns if schema(node) else ()
+    return op(node) is aten._unsafe_view or any(each.alias_info is not None for each in returns)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether Inductor could compute the node inside a neighbour's kernel."""
+    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return tagged or op(node) in COPIES or op(node) in JOINS
+
+
+def reads_values(node: Node) -> bool:
+    """Whether the node needs the values of its inputs, and not only their shapes."""
+    return op(node) not in _SIZE_QUERIES
+
+
+def readers(node: Node) -> list[Node]:
+    return [user for user in node.users if reads_values(user)]
+
+
+def sole_reader(node: Node) -> Node | None:
+    users = readers(node)
+    return users[0] if len(users) == 1 else None
+
+
+def consumers(node: Node, through: Callable[[Node], bool]) -> list[Node]:
+    """The first readers, on each path from `node`, that `through` does not let pass."""
+    found, seen, pending = [], {node}, [node]
+    while pending:
+        for user in readers(pending.pop()):
+            if user not in seen:
+                seen.add(user)
+                (pending if through(user) else found).append(user)
+    return sorted(found)
+
+
+def escapes(node: Node) -> bool:
+    """Whether the graph returns the node or a view of it."""
+    return any(each.op == "output" for each in consumers(node, is_view))
+
+
+def feeds(sources: Container[Node], node: Node, through: Container[Any], depth: int = 10) -> bool:
+    """Whether a short path of `through` ops leads from one of `sources` to `node`."""
+    level = {node}
+    for _ in range(depth):
+        level = {source for each in level if op(each) in through for source in each.all_input_nodes}
+        if any(each in sources for each in level):
+            return True
+    return False
+
+
+def ancestors(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """The roots and all that they need, where `inputs` says what one node needs."""
+    seen = set(pending := list(roots))
+    while pending:
+        yield (node := pending.pop())
+        fresh = [each for each in inputs(node) if each not in seen]
+        seen.update(fresh)
+        pending += fresh
+
+
+def depends(nodes: Iterable[Node], sources: Collection[Node]) -> bool:
+    """Whether any of `nodes` is, or is computed from, one of `sources`."""
+    first = min(sources)
+    found = ancestors(nodes, lambda node: node.all_input_nodes if node > first else ())
+    return any(each in sources for each in found)

@@ -1,0 +1,184 @@
+"""The sum in front of a norm: `clamp?(base + gates · norm?(branch))`."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns import nodes, views
+from fx_fusion.patterns._torch import argument
+from fx_fusion.patterns.elements import Element, Step, follow
+from fx_fusion.patterns.forms import Residual
+from fx_fusion.patterns.index import Index, Unproved
+from fx_fusion.patterns.nodes import aten, op, prims
+from fx_fusion.patterns.norms import Norms, norm_at
+from fx_fusion.patterns.operands import ACTIVATION_DTYPES, Operands, cheapest
+from fx_fusion.patterns.pieces import Range
+from fx_fusion.patterns.polynomial import Expansion, Term
+from fx_fusion.patterns.sites import lost_rounding
+from fx_fusion.patterns.sizes import at_most, product
+
+_SUMS = (aten.add, aten.addcmul, prims.fma)
+_CLAMPS = (aten.clamp_min, aten.clamp_max)
+_MOST_GATES = 2
+
+
+@dataclass(frozen=True)
+class ResidualMatch:
+    """`chain` leads from the norm's input back to the sum. Its first `clamped` steps are final."""
+
+    x: Element
+    residual: Residual[Element]
+    chain: tuple[Step, ...]
+    clamped: int
+    core: frozenset[Node]
+
+    @property
+    def total(self) -> Node:
+        return self.chain[-1].element.node
+
+
+def residual_at(element: Element, part: Range, norms: Norms, operands: Operands) -> ResidualMatch:
+    trail = follow(element, norms)
+    chain, limit = list(trail.steps), None
+    clamped = len(chain)
+    if found := _clamp(trail.end.element):
+        inner, limit = found
+        below = follow(inner, norms).steps
+        above = trail.end
+        chain += [Step(s.element, s.sign * above.sign, s.rounded | above.rounded) for s in below]
+    total = chain[-1].element
+    if op(total.node) not in _SUMS or total.node in norms or any(s.sign != 1 for s in chain):
+        raise Unproved
+
+    # A product that something else reads is in memory anyway.
+    expansion = Expansion(
+        lambda node: node is total.node or (op(node) is aten.mul and _is_read_once(node)), norms
+    )
+    terms = expansion.terms(total)
+    if len(terms) != 2:
+        raise Unproved
+    # The branch is the gated term, or else the later one: a matmul's output, which may be reused.
+    base, branch = sorted(terms, key=lambda term: (len(term.atoms), _fullness(term)))
+    if len(base.atoms) != 1 or len(branch.atoms) > 1 + _MOST_GATES:
+        raise Unproved
+    if any(atom.inverse for atom in (*base.atoms, *branch.atoms)):
+        raise Unproved
+
+    stored_as = min((nodes.dtype(s.element.node) for s in chain), key=lambda d: d.itemsize)
+    operands = replace(operands, dtype=stored_as)
+    y = max(
+        branch.atoms, key=lambda atom: (len(atom.element.index.axes), _is_branch(atom.node, norms))
+    )
+    gates = [a.trail.steps[0].element for a in branch.without(y).atoms]
+    signs = product(atom.trail.end.sign for atom in branch.atoms)
+    if branch.factor * signs != 1 or base.factor * base.atoms[0].trail.end.sign != 1:
+        raise Unproved
+
+    x, norm, core, rounded = y.trail.steps[0].element, None, set(), set(expansion.rounded)
+    if y.node in norms and y.trail.end.sign == 1 and _is_read_once(y.node):
+        match = norm_at(y.element, norms[y.node], operands)
+        if match.reduced == {operands.channel}:
+            x, norm, core = match.x, match.norm, {norms[y.node].node}
+            rounded |= {*match.rounded, *y.trail.end.rounded}
+    x = operands.activation(x, part.axes)
+    addends = [e for e in base.atoms[0].trail.exact if nodes.dtype(e.node) in ACTIVATION_DTYPES]
+    adjacent = [e for e in addends if views.memory_step(e, operands.channel) == 1]
+    residual = Residual(
+        cheapest(adjacent or addends), tuple(map(operands.coefficient, gates)), norm, limit
+    )
+    if lost_rounding(rounded, nodes.dtype(x.node), stored_as):
+        raise Unproved
+    return ResidualMatch(x, residual, tuple(chain), clamped, frozenset(core))
+
+
+def stored_nodes(match: ResidualMatch, part: Range, inner: Container[Node]) -> list[Node]:
+    """The nodes that the stored sum must replace, given the site's `inner` nodes."""
+    outside = [
+        [user for user in nodes.readers(step.element.node) if user not in inner]
+        for step in match.chain
+    ]
+    if not any(outside):
+        return []
+    deepest = max(at for at, users in enumerate(outside) if users)
+    if deepest >= match.clamped:
+        raise Unproved
+    dtypes = {_cast_dtype(user) for users in outside for user in users}
+    step = match.chain[deepest]
+    if len(dtypes) == 1 and None not in dtypes and sum(map(bool, outside)) == 1:
+        # Inductor drops a cast down and up again, so the norm may bypass the cast that all others use.
+        stored = outside[deepest]
+    else:
+        step = [s for s in follow(step.element).steps if not s.rounded and s.sign == 1][-1]
+        stored = [step.element.node]
+    whole = step.element.index == Index.over(part.axes)
+    same_size = nodes.numel(stored[0]) == product(axis.size for axis in part.axes)
+    if not (whole and same_size) or nodes.dtype(stored[0]) not in ACTIVATION_DTYPES:
+        raise Unproved
+    return stored
+
+
+def is_cheaper_to_recompute(
+    match: ResidualMatch, stored: list[Node], inner: Container[Node]
+) -> bool:
+    """Whether the sum's one later reader would move fewer bytes by adding its parts again."""
+    later = [
+        user
+        for node in stored
+        for user in nodes.consumers(node, lambda n: nodes.is_view(n) or op(n) in nodes.COPIES)
+        if user not in inner
+    ]
+    if len(later) != 1 or not nodes.is_elementwise(later[0]) or match.residual.norm:
+        return False
+    ends = nodes.consumers(later[0], lambda n: op(n) in nodes.MOVES or op(n) in _CLAMPS)
+    if any(op(end) in (aten.var_mean, aten.var, aten.mean, aten.pow) for end in ends):
+        return False  # a norm follows, and its site needs the sum in memory
+    parts = (match.x, match.residual.base)
+    again = sum(views.extent(each) * nodes.dtype(each.node).itemsize for each in parts)
+    written_and_read = 2 * nodes.numel(stored[0]) * nodes.dtype(stored[0]).itemsize
+    return at_most(again + 1, written_and_read)
+
+
+def _clamp(element: Element) -> tuple[Element, float] | None:
+    """The input and the limit of a symmetric clamp."""
+    node = element.node
+    inner: Any = node.args[0] if node.args else None
+    if op(node) is not aten.clamp_max or op(inner) is not aten.clamp_min:
+        return None
+    low, high = argument(inner, "min"), argument(node, "max")
+    if (
+        not isinstance(high, int | float)
+        or low != -high
+        or high <= 0
+        or not nodes.sole_reader(inner)
+    ):
+        return None
+    return Element(inner.args[0], element.index), float(high)
+
+
+def _cast_dtype(node: Node) -> torch.dtype | None:
+    """The dtype that `node` narrows to, if it is such a cast."""
+    if op(node) is not prims.convert_element_type or not nodes.is_float(node):
+        return None
+    source: Any = node.args[0]
+    return None if nodes.covers(nodes.dtype(node), nodes.dtype(source)) else nodes.dtype(node)
+
+
+def _is_read_once(node: Node) -> bool:
+    return len(nodes.consumers(node, lambda user: op(user) in nodes.MOVES - nodes.JOINS)) == 1
+
+
+def _is_branch(node: Node, norms: Norms) -> tuple[bool, Any]:
+    is_computed = node in norms or not (nodes.is_elementwise(node) or node.op == "placeholder")
+    return is_computed and _is_read_once(node), node
+
+
+def _fullness(term: Term) -> Any:
+    if not term.atoms:
+        return (0,)
+    atom = term.atoms[0]
+    return len(atom.element.index.axes), _is_branch(atom.node, {})

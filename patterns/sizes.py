@@ -1,0 +1,69 @@
+"""Arithmetic on sizes that may be symbolic. A comparison is true only if it is proved."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns._torch import expression, holds_statically
+
+# An int, or an expanded sympy expression. Unlike SymInts, these compare without adding guards.
+Size: TypeAlias = Any
+
+
+def as_size(value: Any) -> Size:
+    """From an int, a SymInt, a node that holds one, or a sympy expression."""
+    if isinstance(value, Node):
+        value = value.meta["val"]
+    if isinstance(value, torch.SymInt):
+        value = expression(value)
+    return value if isinstance(value, int) else _expanded(value)
+
+
+def times(first: Size, second: Size) -> Size:
+    return as_size(first * second)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(times, sizes, 1)
+
+
+def at_most(small: Size, large: Size) -> bool:
+    gap = as_size(large - small)
+    if isinstance(gap, int):
+        return gap >= 0
+    return bool(gap.is_nonnegative) or holds_statically(sympy.Ge(gap, 0))
+
+
+def split(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """Some `(q, r)` with `size == q · divisor + r`. The caller proves the range of `r`."""
+    if isinstance(size, int):
+        return divmod(size, divisor) if isinstance(divisor, int) else (0, size)
+    return _split_symbolic(size, divisor)
+
+
+def quotient(size: Size, divisor: Size) -> Size | None:
+    whole, rest = split(size, divisor)
+    return whole if rest == 0 else None
+
+
+@functools.lru_cache(maxsize=16384)
+def _expanded(value: sympy.Expr) -> Size:
+    value = sympy.expand(value)
+    return int(value) if value.is_Integer else value
+
+
+@functools.lru_cache(maxsize=16384)
+def _split_symbolic(size: sympy.Expr, divisor: Size) -> tuple[Size, Size]:
+    if isinstance(divisor, int):
+        terms = size.as_coefficients_dict().items()
+        whole = as_size(sum(term * (count // divisor) for term, count in terms))
+    else:
+        numerator, denominator = sympy.cancel(size / divisor).as_numer_denom()
+        whole = as_size(numerator) if denominator == 1 else 0
+    return whole, as_size(size - whole * divisor)
