@@ -22,8 +22,6 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
 
     def check(self, form: AdaLN[Strided]) -> None:
         first = form.pieces[0].x
-        for dtype in _dtypes(form):
-            checks.check_dtype("dtype", dtype, checks.ACTIVATION_DTYPES)
         for piece in form.pieces:
             _check_piece(piece)
             x, count = piece.x, len(piece.modulations)
@@ -31,6 +29,8 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
             require(same, x.name, f"{list(first.shape)} but for the tokens", list(x.shape))
             require(count == len(form.dtypes), "modulations", "one for each dtype", count)
             require(piece.residual or not form.residual_dtype, x.name, "a residual to store", None)
+        for dtype in _dtypes(form):
+            checks.check_dtype("dtype", dtype, checks.ACTIVATION_DTYPES)
 
     def results(self, form: AdaLN[Strided]) -> list[tuple[Result, list[Strided]]]:
         sources = [piece.x for piece in form.pieces]

@@ -20,12 +20,9 @@ import torch
 from fx_fusion.patterns.forms import Form, map_tensors
 
 _FORMS = {form.__name__: form for form in Form.__subclasses__()}
-_CONSTANTS = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-    "inf": float("inf"),
-}
+# Every dtype parses, so that the op's own check can name the argument that has a wrong one.
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_CONSTANTS = {**_DTYPES, "inf": float("inf"), "nan": float("nan")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +80,8 @@ def _parse(node: ast.expr, names: tuple[str, ...]) -> Any:
         return Name(node.id) if node.id in names else _CONSTANTS[node.id]
     if isinstance(node, ast.Tuple):
         return tuple(_parse(each, names) for each in node.elts)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_parse(node.operand, names)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
         keywords = {str(each.arg): _parse(each.value, names) for each in node.keywords}
         return _FORMS[node.func.id](*(_parse(each, names) for each in node.args), **keywords)
