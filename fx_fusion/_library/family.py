@@ -84,6 +84,8 @@ class Family(abc.ABC, Generic[F]):
             op = Op(self, in_place)
             LIBRARY.impl(name, op.run_reference, "CPU")
             LIBRARY.impl(name, op.run_kernel, "CUDA")
+            if in_place and self.twin_returns:
+                LIBRARY.impl(name, op.run_functionalized, "Functionalize")
             torch.library.register_fake(f"fx_fusion::{name}", op.run_fake, lib=LIBRARY)
         ops = torch.ops.fx_fusion
         return getattr(ops, self.name).default, getattr(ops, f"{self.name}_").default
@@ -214,6 +216,18 @@ class Op:
                 offset = whole.storage_offset() + output.offset
                 whole.as_strided(output.shape, output.strides, offset).copy_(value)
         return fresh if self._returns else None
+
+    def run_functionalized(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        """The twin as the functional op and a copy. torch derives this only if no list returns."""
+        tensors, dim = [*inputs, *operands], self.family.join_dim
+        plan = Plan(self, len(inputs), tensors, form, [0] * len(tensors))
+        results = getattr(torch.ops.fx_fusion, self.family.name)(inputs, operands, form)
+        overwriting = len(results) - len(plan.fresh)
+        for parts, result in zip(plan.outputs[:overwriting], results, strict=False):
+            pieces = result.split([x.shape[dim] for x in parts], dim)
+            for x, piece in zip(parts, pieces, strict=True):
+                inputs[x.slot].copy_(piece)
+        return results[overwriting:]
 
     def run_fake(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
         tensors = [*inputs, *operands]
