@@ -115,7 +115,8 @@ def _work(piece: Rows[Strided]) -> Work:
     *rows, width = piece.x.shape
     sizes = (1,) * (3 - len(rows)) + tuple(rows)
     vector = widest_vector(piece.x.dtype.itemsize, width)
-    return Work(sizes, width, vector, chunks=2, items=2)
+    items = 2 if width <= 8192 else 1  # two wider rows would spill from a block's registers
+    return Work(sizes, width, vector, chunks=2, items=items)
 
 
 functional, in_place = AdaLNFamily().define()
