@@ -1,0 +1,85 @@
+"""Says what is installed, and runs each kernel against its reference on each GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fx_fusion import ops
+from fx_fusion._runtime import disk_cache, nvrtc
+
+_Draw = Callable[..., Tensor]
+
+_NO_NVRTC = "Install a CUDA build of torch, which brings NVRTC and cuda-bindings with it."
+_NO_GPU = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver supports torch's CUDA."
+_OLD_GPU = f"Use a GPU of sm_{nvrtc.OLDEST_ARCH} or later."
+_FAILED = (
+    "If loading a kernel failed, update the driver to the CUDA version of NVRTC. Otherwise report "
+    "this output as a bug, and compile without fx_fusion until it is fixed."
+)
+
+
+def doctor() -> bool:
+    """Prints the findings, and returns whether every kernel ran and was right."""
+    unavailable = nvrtc.why_unavailable()
+    _show("torch", torch.__version__)
+    _show("NVRTC", unavailable or ".".join(map(str, nvrtc.version())))
+    _show("cache", disk_cache.directory())
+    if unavailable or not torch.cuda.is_available():
+        _show("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none found")
+        print(f"No kernel ran. {_NO_NVRTC if unavailable else _NO_GPU}")
+        return False
+
+    from fx_fusion._runtime.driver import driver_version  # imports CUDA, which a CPU torch lacks
+
+    _show("driver", f"CUDA {driver_version()}")
+    verdicts = [_check_gpu(index) for index in range(torch.cuda.device_count())]
+    return all(verdicts)
+
+
+def check_kernels(device: str) -> bool:
+    healthy = True
+    for name, call in (("norm_rope", _norm_rope), ("adaln", _adaln)):
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            verdict = "ok"
+            try:
+                got, want = (call(_drawer(each, dtype)).cpu() for each in (device, "cpu"))
+                torch.testing.assert_close(got, want)
+            except Exception as error:  # whatever it is, the user needs to see it and the rest
+                verdict, healthy = f"FAILED: {error}", False
+            _show("", f"{name} in {dtype}: {verdict}")
+    print("All kernels match their references." if healthy else _FAILED)
+    return healthy
+
+
+def _check_gpu(index: int) -> bool:
+    major, minor = torch.cuda.get_device_capability(index)
+    arch = 10 * major + minor
+    _show(f"GPU {index}", f"{torch.cuda.get_device_name(index)}, sm_{arch}")
+    if arch < nvrtc.OLDEST_ARCH:
+        print(f"No kernel ran. {_OLD_GPU}")
+        return False
+    return check_kernels(f"cuda:{index}")
+
+
+def _drawer(device: str, dtype: torch.dtype) -> _Draw:
+    """Draws the same numbers on every device."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
+
+
+def _norm_rope(draw: _Draw) -> Tensor:
+    q, k, rope = draw(2, 33, 6, 128), draw(2, 33, 2, 128), (draw(33, 128), draw(33, 128))
+    return torch.cat(ops.norm_rope(q, k, rope=rope, q_weight=draw(128), k_weight=draw(128)), 2)
+
+
+def _adaln(draw: _Draw) -> Tensor:
+    x, residual, (scale, shift) = draw(2, 33, 3072), draw(2, 33, 3072), draw(2, 2, 1, 3072)
+    # No gate: with one, the stored sum may round the other way, and the norm would carry that on.
+    return torch.cat(ops.adaln(x, scale, shift, residual=residual))
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:8}{value}")

@@ -1,0 +1,48 @@
+"""`python -m fx_fusion doctor`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fx_fusion
+from fx_fusion import _doctor, ops
+
+
+def run_doctor():
+    command = [sys.executable, "-m", "fx_fusion", "doctor"]
+    root = Path(fx_fusion.__file__).parent.parent
+    return subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+
+
+def test_without_a_gpu_it_says_that_no_kernel_ran(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = run_doctor()
+    assert done.returncode == 1, done.stderr
+    assert torch.__version__ in done.stdout
+    assert "NVRTC" in done.stdout
+    assert "No kernel ran." in done.stdout
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_kernel_passes():
+    done = run_doctor()
+    assert done.returncode == 0, done.stdout + done.stderr
+    for expected in ("driver", torch.cuda.get_device_name(0), "norm_rope", "adaln", "All kernels"):
+        assert expected in done.stdout
+
+
+def test_matching_results_pass(capsys):
+    assert _doctor.check_kernels("cpu")
+    assert capsys.readouterr().out.count(": ok") == 6
+
+
+def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
+    adaln = ops.adaln
+    monkeypatch.setattr(ops, "adaln", lambda x, *a, **k: adaln(x + torch.randn_like(x), *a, **k))
+    assert not _doctor.check_kernels("cpu")
+    printed = capsys.readouterr().out
+    assert (printed.count(": ok"), printed.count("FAILED")) == (3, 3)
+    assert "report this output" in printed
