@@ -1,0 +1,102 @@
+"""The string that stands for a form in an op's arguments."""
+
+import pytest
+import torch
+
+from fx_fusion._library import codec
+from fx_fusion._library.codec import Name
+from fx_fusion.patterns import forms as f
+
+x, y, w, m, c, s = map(Name, "xywmcs")
+
+# Exported programs hold such strings. Add to these, but never change one.
+STORED = {
+    "x, w -> NormRope((Joined((Heads(x, Norm('rms', 1e-06, Coefficient((w,)))),), bfloat16),))": (
+        f.NormRope(
+            (f.Joined((f.Heads(x, f.Norm("rms", 1e-6, f.Coefficient((w,)))),), torch.bfloat16),)
+        )
+    ),
+    "x, y, w, c, s -> NormRope((Joined((Heads(x), Heads(y, norm=Norm('l2', w, across_heads=True, "
+    "gain=8.0), rotation=Rotation(c, s, interleaved=False, signs=(1, 1, -1, 1)), "
+    "rotate_first=True)), float16, heads_first=True),))": f.NormRope(
+        (
+            f.Joined(
+                pieces=(
+                    f.Heads(x),
+                    f.Heads(
+                        x=y,
+                        norm=f.Norm(kind="l2", eps=w, across_heads=True, gain=8.0),
+                        rotation=f.Rotation(cos=c, sin=s, interleaved=False, signs=(1, 1, -1, 1)),
+                        rotate_first=True,
+                    ),
+                ),
+                dtype=torch.float16,
+                heads_first=True,
+            ),
+        )
+    ),
+    "x, y, w, m, c, s -> AdaLN((Rows(x, Norm('layer', 1e-05, weight=Coefficient((w,)), "
+    "bias=Coefficient((c,))), (Modulation(scale=Coefficient((w, Choice(m, c, s)), constant=1.0), "
+    "shift=Coefficient((s,))),), residual=Residual(y, gates=(Coefficient((c,), tanh=True),), "
+    "norm=Norm('rms', 0.0), limit=inf)),), (bfloat16,), residual_dtype=float32)": f.AdaLN(
+        pieces=(
+            f.Rows(
+                x=x,
+                norm=f.Norm("layer", 1e-5, weight=f.Coefficient((w,)), bias=f.Coefficient((c,))),
+                modulations=(
+                    f.Modulation(
+                        scale=f.Coefficient((w, f.Choice(mask=m, chosen=c, otherwise=s)), 1.0),
+                        shift=f.Coefficient((s,)),
+                    ),
+                ),
+                residual=f.Residual(
+                    base=y,
+                    gates=(f.Coefficient((c,), tanh=True),),
+                    norm=f.Norm("rms", 0.0),
+                    limit=float("inf"),
+                ),
+            ),
+        ),
+        dtypes=(torch.bfloat16,),
+        residual_dtype=torch.float32,
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "form"), STORED.items(), ids=range(len(STORED)))
+def test_a_stored_string_parses_and_round_trips(text, form):
+    names, decoded = codec.decode(text)
+    assert decoded == form
+    assert codec.decode(codec.encode([Name(name) for name in names], form)) == (names, form)
+
+
+@pytest.mark.parametrize("number", [0.1 + 0.2, 5e-324, 1e300, -1.5, float("inf"), -float("inf")])
+def test_a_number_keeps_every_bit(number):
+    form = f.Coefficient((w,), constant=number)
+    assert codec.decode(codec.encode([w], form)) == (("w",), form)
+
+
+def test_bind_puts_each_tensor_at_its_name():
+    bound = codec.bind("c, s -> Rotation(s, c, interleaved=True)", ["first", "second"])
+    assert bound == f.Rotation("second", "first", True)
+    with pytest.raises(ValueError, match="form: expected 2 tensors"):
+        codec.bind("c, s -> Rotation(s, c, interleaved=True)", ["only"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "x -> Heads(x",
+        "x -> Heads(y)",
+        "x -> Heads()",
+        "x -> Heads(x, colour=1)",
+        "x -> Unknown(x)",
+        "x -> print('evaluated')",
+        "x -> Heads(x.real)",
+        "x -> Norm('rms', 1 / 2)",
+    ],
+)
+def test_anything_else_is_an_error(text):
+    with pytest.raises(ValueError, match="form: expected"):
+        codec.decode(text)

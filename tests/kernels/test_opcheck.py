@@ -1,0 +1,49 @@
+"""Every op's schema, fake kernel and tracing agree with what it does."""
+
+import pytest
+import torch
+from cases_forms import arguments_of, modulation, of, turn
+from torch import bfloat16, float32
+
+from fx_fusion.patterns.forms import AdaLN, Heads, Joined, Norm, NormRope, Residual, Rows
+
+
+def norm_rope(new):
+    norm = Norm("rms", 1e-6, of(new(16)))
+    q = tuple(Heads(new(2, n, 3, 16), norm, turn(new, n, 8, True)) for n in (4, 5))
+    k = (Heads(new(2, 7, 5, 16).transpose(1, 2), norm),)
+    return arguments_of(NormRope((Joined(q, bfloat16, heads_first=True), Joined(k, bfloat16))))
+
+
+def adaln(new):
+    residual = Residual(new(2, 5, 24), (of(new(2, 1, 24)),))
+    piece = Rows(new(2, 5, 24), Norm("layer", 1e-6), (modulation(new, 2, 1, 24),), residual)
+    return arguments_of(AdaLN((piece,), (float32,), bfloat16))
+
+
+def linear_gelu(new):
+    return new(24), new(5, 16), new(24, 16).t()
+
+
+SAMPLES = {
+    "norm_rope": norm_rope,
+    "norm_rope_": norm_rope,
+    "adaln": adaln,
+    "adaln_": adaln,
+    "linear_gelu": linear_gelu,
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_opcheck(name, device):
+    def new(*shape, dtype=bfloat16):
+        return torch.randn(shape, dtype=dtype, device=device)
+
+    outcomes = torch.library.opcheck(getattr(torch.ops.fx_fusion, name).default, SAMPLES[name](new))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_every_op_has_a_sample():
+    defined = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
+    assert {name for space, _, name in defined if space == "fx_fusion"} == set(SAMPLES)

@@ -1,0 +1,24 @@
+"""What a kernel is specialised on."""
+
+import cases_adaln
+import cases_norm_rope
+import pytest
+from launches import launches_of
+from workspace import Workspace
+
+CALLS = {
+    "one_stream": lambda space, n: cases_norm_rope.run(space, tokens=(n,), heads=(4, 2)),
+    "two_streams": lambda space, n: cases_norm_rope.run(space, tokens=(n, 2 * n), table="BS"),
+    "heads_first": lambda space, n: cases_norm_rope.run(space, tokens=(n,), layout="bhsd"),
+    "per_batch": lambda space, n: cases_adaln.run(space, rows=(2, n), given=cases_adaln.GATED),
+    # With one token, a value for each token is a value for each batch, which has its own kernel.
+    "per_token": lambda space, n: cases_adaln.run(space, rows=(2, n + 1), per=(2, n + 1)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_the_token_count_does_not_change_the_source(call):
+    counts = (1, 2, 3, 64, 77, 301)
+    launches = launches_of(lambda: [call(Workspace("cpu", checking=False), n) for n in counts])
+    assert len(launches) == len(counts)
+    assert len({launch.source for launch in launches}) == 1
