@@ -1,0 +1,1 @@
+"""Times fx_fusion beside stock `torch.compile`. See `python -m benchmarks --help`."""

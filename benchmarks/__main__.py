@@ -1,0 +1,119 @@
+"""Times fx_fusion beside stock torch.compile, and checks values in the same run."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from contextlib import suppress
+from datetime import date
+from fnmatch import fnmatch
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import blocks, compile_time, host, models, peers, pool, sites, tables, variants
+from benchmarks.case import Case, Row, Settings
+
+# Each group has workers of its own. Slow cases come first.
+GROUPS = [
+    [Case("blocks", name, blocks.steps) for name in blocks.BLOCKS]
+    + [Case("sites", name, sites.steps) for name in sites.SITES]
+    + [Case("sweep", name, sites.steps) for name in sites.SWEEP],
+    [Case("host", name, host.steps, own_process=True) for name in host.HOST],
+    [Case("models", name, models.steps, own_process=True) for name in models.MODELS],
+    [Case("compile", name, compile_time.steps, own_process=True) for name in compile_time.DEPTHS],
+]
+CASES = [case for group in GROUPS for case in group]
+SUITES = list(dict.fromkeys(case.suite for case in CASES))
+VARIANTS = ["default", "all", *variants.NAMES, *peers.PEERS, "op", "op_in_place"]
+PACKAGES = "triton diffusers transformers comfy-kitchen liger-kernel flashinfer-python"
+TIMES = ("us", "glue_us", "host_us", "step_ms")  # a suite's speed-up is of the one that it has
+
+
+def parse() -> tuple[argparse.Namespace, list[Case]]:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: sites blocks)")
+    add("--only", nargs="+", default=["*"], metavar="NAME", help="cases; * is a wildcard")
+    add("--variants", nargs="+", default=["default"], choices=VARIANTS)
+    add("--json", type=Path, metavar="FILE", help="rewritten after every case")
+    add("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="worker processes")
+    add("--timeout", type=float, default=900, help="seconds that a case may compile, or time")
+    add("--device", choices=("cuda", "cpu"), default="cuda")
+    add("--tiny", action="store_true", help="tiny shapes, for a smoke test")
+    add("--list", action="store_true", help="name the cases and stop")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no suite {', '.join(unknown)}: expected any of {', '.join(SUITES)}")
+    cases = [case for case in CASES if case.suite in (args.suites or ("sites", "blocks"))]
+    for pattern in args.only:
+        if not any(fnmatch(case.name, pattern) for case in cases):
+            parser.error(f"no case in these suites matches {pattern}: see --list")
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if args.device == "cuda" and not args.list and not torch.cuda.is_available():
+        parser.error("no CUDA device: `--device cpu --tiny` runs a smoke test")
+    return args, [case for case in cases if any(fnmatch(case.name, each) for each in args.only)]
+
+
+def empty_report(device: str) -> dict[str, Any]:
+    versions = {"torch": str(torch.__version__)}
+    for name in PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return {
+        "card": torch.cuda.get_device_name() if device == "cuda" else "CPU, no kernel ran",
+        "versions": versions,
+        "command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]),
+        "date": date.today().isoformat(),
+        "rows": [],
+    }
+
+
+def labelled(case: Case, result: dict[str, Row] | str) -> list[Row]:
+    by_variant: dict[str, Row] = {"": {"failed": result}} if isinstance(result, str) else result
+    baseline, rows = by_variant.get("inductor", {}), []
+    for variant, row in by_variant.items():
+        for key in TIMES:
+            if key in baseline and row.get(key):
+                row["speedup"] = baseline[key] / row[key]
+        rows.append({"suite": case.suite, "case": case.name, "variant": variant} | row)
+    return rows
+
+
+def show_progress(row: Row) -> None:
+    keys = (*TIMES, "speedup", "of_roof", "error", "cold_s")
+    figures = " ".join(f"{key}={tables.cell(row, key)}" for key in keys if key in row)
+    print(f"{row['suite']}/{row['case']} {row['variant']}:", row.get("failed", figures), flush=True)
+
+
+def main() -> int:
+    args, cases = parse()
+    if args.list:
+        print("\n".join(f"{case.suite} {case.name}" for case in cases))
+        return 0
+    settings = Settings(args.device, args.tiny, tuple(args.variants))
+    report = empty_report(args.device)
+    if args.json:
+        args.json.parent.mkdir(parents=True, exist_ok=True)
+    order = {(case.suite, case.name): index for index, case in enumerate(cases)}
+    for group in GROUPS:
+        chosen = [case for case in group if case in cases]
+        for case, result in pool.run(chosen, settings, args.jobs, args.timeout):
+            for row in labelled(case, result):
+                show_progress(row)
+                report["rows"].append(row)
+            report["rows"].sort(key=lambda row: order[row["suite"], row["case"]])
+            if args.json:  # replaced whole, so that a kill never leaves half a file
+                draft = args.json.with_name(args.json.name + ".tmp")
+                draft.write_text(json.dumps(report, indent=1) + "\n")
+                draft.replace(args.json)
+    print("\n" + tables.render(report))
+    return int(any("failed" in row for row in report["rows"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

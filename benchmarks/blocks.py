@@ -1,0 +1,105 @@
+"""Where a real block's GPU time goes: matmul, attention, and the glue, which is all the rest."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from benchmarks import measure, variants, workloads
+from benchmarks.case import Row, Settings, Steps
+
+ROUNDS, REPEATS = 3, 5
+TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())  # Inductor's glue ÷ ours
+BLOCKS = {
+    "ltx2": (workloads.LTX2, "transformer_blocks.0"),
+    "flux_double": (workloads.FLUX, "transformer_blocks.0"),
+    "flux_single": (workloads.FLUX, "single_transformer_blocks.0"),
+    "flux2_single": (workloads.FLUX2, "single_transformer_blocks.0"),
+    "wan_1_3b": (workloads.WAN_1_3B, "blocks.0"),
+    "wan22_5b": (workloads.WAN22_5B, "blocks.0"),
+    "qwen_image": (workloads.QWEN_IMAGE, "transformer_blocks.0"),
+    "hunyuan_video": (workloads.HUNYUAN_VIDEO, "transformer_blocks.0"),
+    "z_image": (workloads.Z_IMAGE, "layers.0"),
+    "qwen3_8b": (workloads.QWEN3_8B, "layers.0"),
+}
+# The first match wins. Inductor names its kernels after their neighbours, attention included.
+# A matmul with a GELU epilogue is a matmul.
+KINDS = {
+    "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion"),
+    "attention": re.compile(r"flash|fmha|sdpa|attention", re.I),
+    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK", re.I),
+}
+
+
+def kind_of(kernel: str) -> str:
+    return next((kind for kind, pattern in KINDS.items() if pattern.search(kernel)), "glue")
+
+
+class _Captured(Exception):
+    """Carries the block's inputs out of the model's forward."""
+
+
+def load(name: str, device: str, tiny: bool) -> tuple[torch.nn.Module, Any, Any]:
+    """A block, with the arguments that its own model gives it."""
+    workload, path = BLOCKS[name]
+    model, inputs = workload.load(workload.layers(1), device, tiny)
+    block = model.get_submodule(path)
+
+    def capture(_block: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        raise _Captured(args, kwargs)
+
+    with block.register_forward_pre_hook(capture, with_kwargs=True):
+        try:
+            model(**inputs)
+        except _Captured as captured:
+            return block, *captured.args
+    raise RuntimeError(f"{name}: the model never called its block")
+
+
+def _profile(run: Callable[[], Any], device: str) -> Row:
+    found = measure.kernels(run, device, REPEATS)
+    parts = {kind: [each for each in found if kind_of(each.name) == kind] for kind in KINDS}
+    return {
+        **{f"{kind}_us": sum(each.us for each in part) for kind, part in parts.items()},
+        "total_us": sum(each.us for each in found),
+        "launches": sum(each.launches for each in found),
+        "glue_launches": sum(each.launches for each in parts["glue"]),
+        "fused": measure.any_ours(found),
+        **parts,
+    }
+
+
+def steps(name: str, settings: Settings) -> Steps:
+    device = settings.device
+    block, args, kwargs = load(name, device, settings.tiny)
+    rows: dict[str, Row] = {}
+    runs = {}
+    others = ("eager", "tuned", "no_linear_gelu", "no_adaln")
+    for variant in settings.pick(("inductor", "ours"), others):
+        with variants.attempt(rows, variant):
+            compiled = variants.build(block, variant, device, *args, **kwargs)
+            runs[variant] = partial(compiled, *args, **kwargs)
+    measure.kernels(partial(torch.ones, 1, device=device), device)  # the profiler is slow to start
+    yield None
+
+    rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(ROUNDS)]
+    results = {}
+    for variant, run in runs.items():
+        samples = sorted((each[variant] for each in rounds), key=lambda row: row["total_us"])
+        rows[variant].update(samples[ROUNDS // 2], peak_mib=measure.peak_mib(run, device))
+        results[variant] = run()
+    if "ours" in runs:
+        rows["ours"]["target"] = TARGETS[name]
+    # The reference is fp32: attention in float64 would store its whole score matrix.
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
+    )
+    want = block.float()(*args, **kwargs)
+    for variant, got in results.items():
+        rows[variant]["error"] = measure.error(got, want)
+    yield rows

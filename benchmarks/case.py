@@ -1,0 +1,31 @@
+"""What a benchmark case is, and how it is run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Row = dict[str, Any]
+
+# A case is a generator of two steps. The first builds and compiles, beside other cases, and yields
+# None. The second has the machine to itself, times, and yields a row for each variant.
+Steps = Iterator[dict[str, Row] | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    tiny: bool
+    variants: tuple[str, ...]
+
+    def pick(self, usual: Sequence[str], others: Sequence[str] = ()) -> list[str]:
+        """Those of a case's variants that were asked for."""
+        asked = {*self.variants, *(usual if "default" in self.variants else ())}
+        return [name for name in (*usual, *others) if name in asked or "all" in asked]
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    name: str
+    steps: Callable[[str, Settings], Steps]
+    own_process: bool = False

@@ -1,0 +1,121 @@
+"""Clocks and checks. On the CPU they stand in by wall clock, only to exercise the code."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_leaves
+
+Timer = Callable[[], float]  # takes one sample
+MOST_COPIES = 128  # so the smallest inputs do stay in L2
+FEWEST_CALLS = 8  # in a graph, to hide the gap between two replays
+
+
+class Kernel(NamedTuple):
+    us: float  # of all its launches in one call
+    launches: int
+    name: str
+
+
+def medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+    """Alternates the timers, because a card slows down as it warms."""
+    samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in timers}
+
+
+def synchronize(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def seconds(run: Callable[[], Any], device: str) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def replay(fn: Callable[..., Any], inputs: Sequence[Tensor], moved: int, device: str) -> Timer:
+    """µs a call in a CUDA graph, over inputs and outputs that have left L2 when next used."""
+    cache = torch.cuda.get_device_properties().L2_cache_size if device == "cuda" else 0
+    copies = min(max(2, math.ceil(4 * cache / moved)), MOST_COPIES)
+    calls = copies * math.ceil(FEWEST_CALLS / copies)
+    sets = [[tensor.clone() for tensor in inputs] for _ in range(copies)]
+    outputs = [None] * copies  # held, or the allocator would hand every call the same buffer
+
+    def run() -> None:
+        for call in range(calls):
+            outputs[call % copies] = fn(*sets[call % copies])
+
+    if device != "cuda":
+        return lambda: 1e6 * seconds(run, device) / calls
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        fn(*sets[0])  # libraries set up for each stream, which must not be captured
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return partial(_replay_once, graph, calls, keep_alive=(sets, outputs))
+
+
+def _replay_once(graph: torch.cuda.CUDAGraph, calls: int, keep_alive: object) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()  # keeps the card busy while the timed replay is queued
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end) / calls
+
+
+def roof(device: str) -> tuple[Timer, int]:
+    """A streaming kernel, and its bytes. A `copy_` is slower in a graph, and would flatter us."""
+    x = torch.randn(2**27 if device == "cuda" else 2**12, dtype=torch.bfloat16, device=device)
+    moved = 2 * x.nbytes
+    return replay(lambda x, y: torch.neg(x, out=y), (x, x), moved, device), moved
+
+
+def kernels(run: Callable[[], Any], device: str, repeats: int = 1) -> list[Kernel]:
+    """The kernels, copies and memsets of one call, the longest first."""
+    on_gpu = device == "cuda"
+    run()
+    synchronize(device)
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+        for _ in range(repeats):
+            run()
+        synchronize(device)
+    found = [
+        Kernel(round(us / repeats, 2), round(event.count / repeats), event.key)
+        for event in trace.key_averages()
+        if (us := event.device_time_total if on_gpu else event.self_cpu_time_total)
+    ]
+    return sorted(found, reverse=True)
+
+
+def any_ours(found: Sequence[Kernel]) -> bool:
+    # Not a search: Inductor may name a kernel of its own after a neighbouring op.
+    return any(kernel.name.startswith("fx_fusion") for kernel in found)
+
+
+def peak_mib(run: Callable[[], Any], device: str) -> float | None:
+    """What a call allocates at most, its results included."""
+    if device != "cuda":
+        return None
+    resident = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return (torch.cuda.max_memory_allocated() - resident) / 2**20
+
+
+def error(got: Any, want: Any) -> float:
+    """The largest relative L2 error of any result. NaN if any is."""
+    pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
+    errors = [(b - a.reshape(b.shape)).norm() / b.norm() for a, b in pairs]
+    return torch.stack(errors).max().item()

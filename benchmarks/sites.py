@@ -1,0 +1,111 @@
+"""Single sites at production size, and a sweep over the token count, against the memory roof."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import measure, peers, variants
+from benchmarks import spellings as sp
+from benchmarks.case import Row, Settings, Steps
+from benchmarks.site_inputs import Site
+
+ROUNDS = 9
+
+# Where fusing may not pay. These also run with the site forced to fuse.
+MARGINAL = {
+    fn.__name__: Site(fn, 1, 4096, 24)
+    for fn in (sp.rope, sp.rope_fed, sp.rope_cat, sp.norm, sp.norm_fed, sp.norm_cat, sp.adaln_fed)
+}
+SITES = {
+    "head_4608": Site(sp.flux, 1, 4608, 24),
+    "head_24576": Site(sp.flux, 2, 12288, 32),
+    "across_32760": Site(sp.wan, 1, 32760, 12),
+    "across_27280": Site(sp.wan, 1, 27280, 24),
+    "adaln_4096": Site(sp.adaln, 1, 4096, 24),
+    "adaln_32760": Site(sp.adaln, 1, 32760, 12),
+    "adaln_27280": Site(sp.adaln, 1, 27280, 24),
+    "gated_4096": Site(sp.gated, 1, 4096, 24),
+    "gated_27280": Site(sp.gated, 1, 27280, 24),
+    "per_token": Site(sp.per_token, 1, 27280, 24),
+    "linear_gelu": Site(sp.linear_gelu, 1, 4096, 24),
+    "sandwich": Site(sp.sandwich, 1, 4224, 30),
+    "split_tables": Site(sp.ltx2, 2, 6144, 32),
+    "complex_table": Site(sp.qwen_image, 1, 4096, 24),
+    **{
+        f"trtllm_{fn.__name__}_{tokens}": Site(fn, 2, tokens, 32, head_size)
+        for fn in (sp.packed_across, sp.packed_head, sp.single_across, sp.rms)
+        for tokens, head_size in ((12288, 128), (504, 64))
+    },
+    **MARGINAL,
+}
+SWEEP = {
+    f"{kind}@{tokens}": Site(fn, 1, tokens, heads)
+    for kind, fn, heads in (
+        ("grouped", sp.qwen3, 32),
+        ("across", sp.wan, 24),
+        ("rope", sp.rope, 24),
+        ("norm", sp.norm, 24),
+        ("adaln", sp.adaln, 24),
+        ("gated", sp.gated, 24),
+    )
+    for tokens in (1, 8, 64, 512, 4096, 32768, 100000)
+}
+
+
+def steps(name: str, settings: Settings) -> Steps:
+    site = (SITES | SWEEP)[name]
+    site = site.shrunk() if settings.tiny else site
+    usual = ["inductor", "ours", *(["forced"] if name in MARGINAL else [])]
+    usual += peers.able(site) if settings.device == "cuda" else []
+    others = [variant for variant in ("eager", "tuned", "forced") if variant not in usual]
+    rows: dict[str, Row] = {}
+    compiled = _compile(site, settings.pick(usual, others), settings.device, rows)
+    yield None  # holding no tensors, as many cases wait at once
+    _time(site, compiled, settings.device, rows)
+    yield rows
+
+
+def _compile(
+    site: Site, names: list[str], device: str, rows: dict[str, Row]
+) -> dict[str, Callable[..., Any]]:
+    inputs, compiled = site.inputs(device), {}
+    for name in names:
+        with variants.attempt(rows, name):
+            if name in peers.PEERS:
+                fn, args = peers.call(name, site, inputs)
+                fn(*args)
+            else:
+                fn = variants.build(site.fn, name, device, *inputs)
+            compiled[name] = fn
+    measure.kernels(inputs[0].neg, device)  # the profiler is slow to start: not on everyone's time
+    return compiled
+
+
+def _time(
+    site: Site, compiled: dict[str, Callable[..., Any]], device: str, rows: dict[str, Row]
+) -> None:
+    inputs = site.inputs(device)
+    want = site.fn(*(x.to(torch.promote_types(x.dtype, torch.float64)) for x in inputs))
+    written = sum(result.numel() for result in tree_leaves(want)) * inputs[0].itemsize
+    moved = site.bytes_read(inputs) + written
+    timers = {}
+    for name, fn in compiled.items():
+        with variants.attempt(rows, name) as row:
+            args = peers.call(name, site, inputs)[1] if name in peers.PEERS else inputs
+            run = partial(fn, *args)
+            found = measure.kernels(run, device)
+            row["launches"] = sum(kernel.launches for kernel in found)
+            row["fused"], row["kernels"] = measure.any_ours(found), found
+            row["peak_mib"] = measure.peak_mib(run, device)
+            row["error"] = measure.error(run(), want)
+            timers[name] = measure.replay(fn, args, moved, device)
+    timers["roof"], roof_bytes = measure.roof(device)
+    micros = measure.medians(timers, ROUNDS)
+    roof = roof_bytes / micros.pop("roof")
+    for name, us in micros.items():
+        rows[name].update(us=us, mb=moved / 1e6, roof_tb_s=roof / 1e6, shape=site[1:])
+        if site.fn is not sp.linear_gelu:  # which arithmetic bounds, not memory
+            rows[name]["of_roof"] = moved / us / roof

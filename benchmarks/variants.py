@@ -1,0 +1,69 @@
+"""The ways to compile a function."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.case import Row
+
+OURS: dict[str, dict[str, bool]] = {
+    "ours": {},
+    "forced": {},
+    "no_linear_gelu": {"linear_gelu": False},
+    "no_adaln": {"adaln": False},
+}
+NAMES = ("eager", "inductor", "tuned", *OURS)
+UNCACHED: dict[str, Any] = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+
+
+def options(variant: str, device: str) -> dict[str, Any]:
+    if variant not in OURS:
+        return {"coordinate_descent_tuning": True} if variant == "tuned" else {}
+    import fx_fusion
+
+    with fx_fusion.config.patch(devices=(device,), **OURS[variant]):
+        ours = fx_fusion.options()
+    # No cache key knows of the patched policy. Other options also make Dynamo compile anew.
+    return {**ours, **UNCACHED} if variant == "forced" else ours
+
+
+def build(fn: Callable[..., Any], variant: str, device: str, *args: Any, **kwargs: Any) -> Any:
+    """`fn` as `variant` runs it, compiled for these arguments."""
+    if variant == "eager":
+        return fn
+    compiled = torch.compile(fn, dynamic=False, options=options(variant, device))
+    policy: AbstractContextManager[Any] = nullcontext()
+    if variant == "forced":
+        policy = mock.patch("fx_fusion._compiler.policy.why_not_worthwhile", return_value=None)
+    with policy:
+        compiled(*args, **kwargs)
+    return compiled
+
+
+@contextmanager
+def attempt(rows: dict[str, Row], variant: str) -> Iterator[Row]:
+    """Gives a variant's row, and records a failure there, so that the other variants go on."""
+    try:
+        yield rows.setdefault(variant, {})
+    except Exception:
+        rows[variant] = {"failed": traceback.format_exc()}
+
+
+def use_caches_in(folder: Path) -> None:
+    """Moves this process's disk caches, and forgets what Inductor holds in memory."""
+    from torch._inductor.utils import clear_caches
+
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FX_FUSION_CACHE_DIR"):
+        os.environ[name] = str(folder / name.lower())
+    clear_caches()
+
+
+def warm_up_compiler(device: str) -> None:
+    """Pays for a process's first compile, which would otherwise count against one variant."""
+    torch.compile(lambda x: (x @ x).sin())(torch.ones(8, 8, device=device))
