@@ -36,6 +36,7 @@ def troubled(name, settings):
     yield {"eager": {"us": 1.0}}
 
 
+@pytest.mark.slow
 def test_a_failing_case_does_not_stop_the_others():
     cases = [Case("test", name, troubled) for name in ("raises", "works", "dies")]
     results = pool.run(cases, Settings("cpu", True, ()), jobs=1, timeout=300)
