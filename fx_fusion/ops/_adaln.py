@@ -38,8 +38,8 @@ def adaln(
     """`norm(r) * (1 + scale) + shift` in one launch, where `r` is `x` or `residual + gate * x`.
 
     Every other tensor broadcasts against `x` and has its own dtype and strides: `[B, 1, C]` is per
-    batch and `[B, S, C]` per token. For per-frame values, view `x` as `[B, F, S / F, C]`. A sequence
-    such as `(table, embedding)` stands for its sum, which is never stored.
+    batch and `[B, S, C]` per token. For per-frame values, view `x` as `[B, F, S / F, C]`. A
+    sequence such as `(table, embedding)` stands for its sum, which is never stored.
 
     Args:
         x: `[..., C]` with 2 to 4 dimensions, in bf16, fp16 or fp32.
