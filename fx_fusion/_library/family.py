@@ -84,7 +84,7 @@ class Family(abc.ABC, Generic[F]):
             op = Op(self, in_place)
             LIBRARY.impl(name, op.run_reference, "CPU")
             LIBRARY.impl(name, op.run_kernel, "CUDA")
-            if in_place and self.twin_returns:
+            if in_place:
                 LIBRARY.impl(name, op.run_functionalized, "Functionalize")
             torch.library.register_fake(f"fx_fusion::{name}", op.run_fake, lib=LIBRARY)
         ops = torch.ops.fx_fusion
@@ -218,7 +218,11 @@ class Op:
         return fresh if self._returns else None
 
     def run_functionalized(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
-        """The twin as the functional op and a copy. torch derives this only if no list returns."""
+        """The twin as tracing sees it: the functional op, and a copy over the inputs.
+
+        torch's own rule refuses an op that returns a list, and with it Inductor writes to the wrong
+        place if a view's offset is symbolic, or its base starts within a storage.
+        """
         tensors, dim = [*inputs, *operands], self.family.join_dim
         plan = Plan(self, len(inputs), tensors, form, [0] * len(tensors))
         results = getattr(torch.ops.fx_fusion, self.family.name)(inputs, operands, form)
@@ -227,7 +231,7 @@ class Op:
             pieces = result.split([x.shape[dim] for x in parts], dim)
             for x, piece in zip(parts, pieces, strict=True):
                 inputs[x.slot].copy_(piece)
-        return results[overwriting:]
+        return results[overwriting:] if self._returns else None
 
     def run_fake(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
         tensors = [*inputs, *operands]

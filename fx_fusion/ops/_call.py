@@ -36,11 +36,11 @@ def float_argument(name: str, value: float) -> float:
 
 class Call:
     def __init__(self) -> None:
-        self.inputs: dict[Name, Tensor] = {}
+        self._inputs: dict[Name, Tensor] = {}
         self._operands: dict[Name, Tensor] = {}
 
     def input(self, name: str, tensor: object) -> Name:
-        self.inputs[key := Name(name)] = tensor_argument(name, tensor)
+        self._inputs[key := Name(name)] = tensor_argument(name, tensor)
         return key
 
     def operand(self, name: str, tensor: object) -> Name:
@@ -48,8 +48,8 @@ class Call:
         return key
 
     def run(self, op: Any, form: Form, *, writes: bool) -> Any:
-        inputs = list(self.inputs.values())
-        text = _encode((*self.inputs, *self._operands), form)
+        inputs = list(self._inputs.values())
+        text = _encode((*self._inputs, *self._operands), form)
         results = op(inputs, list(self._operands.values()), text)
         if writes:
             torch.autograd.graph.increment_version([x for x in inputs if not x.is_inference()])

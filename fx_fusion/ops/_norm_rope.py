@@ -130,19 +130,8 @@ class _Options:
         call = Call()
         lanes = [("q", q, q_weight)] + ([] if k is None else [("k", k, k_weight)])
         results = tuple(self._joined(call, *lane) for lane in lanes)
-        form = NormRope(results)
-        if not in_place:
-            return call.run(library.functional, form, writes=False)
-        if all(isinstance(x.storage_offset(), int) for x in call.inputs.values()):
-            return call.run(library.in_place, form, writes=True)
-        # Inductor can take a mutated view's symbolic offset for 0, and write to the wrong place.
-        fresh = call.run(library.functional, form, writes=False)
-        for joined, result in zip(results, fresh, strict=True):
-            streams = [call.inputs[piece.x] for piece in joined.pieces]
-            values = result.split([x.shape[1] for x in streams], 1)
-            for x, value in zip(streams, values, strict=True):
-                x.copy_(value)
-        return None
+        op = library.in_place if in_place else library.functional
+        return call.run(op, NormRope(results), writes=in_place)
 
     def _joined(self, call: Call, name: str, given: Streams, weights: Weights) -> Joined[Name]:
         streams = self._streams(name, given)

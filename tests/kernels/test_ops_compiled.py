@@ -100,3 +100,15 @@ def test_compiled_equals_eager(build, dynamic, device):
             got = compiled(*arguments)
         want = function(*copies)
         torch.testing.assert_close((got, arguments), (want, copies), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_input_that_starts_within_its_storage(device):
+    def function(qkv):
+        ops.packed_norm_rope_(qkv, q_heads=3, k_heads=1)
+
+    got = torch.randn(4, 7, 80, device=device)
+    want = got.clone()
+    torch.compile(function, fullgraph=True)(got[1:2])
+    function(want[1:2])
+    assert torch.equal(got, want)
