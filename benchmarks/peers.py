@@ -49,7 +49,7 @@ def liger(site: Site, inputs: list[Tensor]) -> Call:
         q, k = rms(q, wq), rms(k, wk)
         return liger_rope(q.transpose(1, 2), k.transpose(1, 2), *tables) if tables else (q, k)
 
-    return rms if site.fn is sp.rms else qk, inputs
+    return rms if site.fn is sp.single_norm else qk, inputs
 
 
 def flashinfer(site: Site, inputs: list[Tensor]) -> Call:
@@ -76,7 +76,7 @@ def flashinfer(site: Site, inputs: list[Tensor]) -> Call:
 # name: adapter, import name, the spellings that it can do
 PEERS: dict[str, tuple[Callable[[Site, list[Tensor]], Call], str, tuple[object, ...]]] = {
     "comfy": (comfy, "comfy_kitchen", (sp.flux, sp.qwen3, sp.packed_head, sp.rope, sp.adaln)),
-    "liger": (liger, "liger_kernel", (sp.qwen3, sp.norm, sp.rms)),
+    "liger": (liger, "liger_kernel", (sp.qwen3, sp.norm, sp.single_norm)),
     "flashinfer": (flashinfer, "flashinfer", (sp.wan, sp.per_token)),
 }
 

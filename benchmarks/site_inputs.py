@@ -78,7 +78,7 @@ def _inputs(fn: Callable[..., Any], b: int, s: int, h: int, d: int) -> list[Tens
             return randn(b, s, 3 * c) + head_weights + adjacent
         case sp.single_across:
             return randn(b, s, c) + randn(c) + halves
-        case sp.rms:
+        case sp.single_norm:
             return randn(b, s, c) + randn(c)
         case sp.rope | sp.rope_fed:
             return randn(b, s, h, d, count=2) + adjacent

@@ -36,7 +36,7 @@ SITES = {
     "complex_table": Site(sp.qwen_image, 1, 4096, 24),
     **{
         f"trtllm_{fn.__name__}_{tokens}": Site(fn, 2, tokens, 32, head_size)
-        for fn in (sp.packed_across, sp.packed_head, sp.single_across, sp.rms)
+        for fn in (sp.packed_across, sp.packed_head, sp.single_across, sp.single_norm)
         for tokens, head_size in ((12288, 128), (504, 64))
     },
     **MARGINAL,

@@ -84,6 +84,10 @@ def single_across(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor
     return halves(rms(x, weight).unflatten(2, (-1, cos.shape[-1])), cos, sin)
 
 
+def single_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return rms(x, weight).unflatten(2, (32, -1))  # the heads of every case that uses this
+
+
 def packed_across(qkv: Tensor, wq: Tensor, wk: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     q, k, _ = qkv.chunk(3, dim=-1)
     return single_across(q, wq, cos, sin), single_across(k, wk, cos, sin)
