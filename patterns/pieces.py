@@ -11,7 +11,7 @@ from torch.fx import Node
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Trail
 from fx_fusion.patterns.index import Axis, Cut, Index
-from fx_fusion.patterns.nodes import aten, op, prims
+from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.operands import ACTIVATION_DTYPES
 from fx_fusion.patterns.sizes import Size, as_size
 
@@ -75,11 +75,10 @@ def resting_places(seed: Node, *, joins: bool = True) -> Iterator[tuple[Node | N
     before it. They lie on the one path that the values take, up to the next real computation."""
     previous, node = None, seed
     while True:
-        casts = op(node) is prims.convert_element_type or op(node) is aten.copy
-        if casts and previous and nodes.dtype(node) != nodes.dtype(previous):
-            if not nodes.is_float(node) or nodes.covers(nodes.dtype(node), nodes.dtype(previous)):
-                return
-            if nodes.dtype(node) not in ACTIVATION_DTYPES:
+        casts = previous is not None and nodes.dtype(node) != nodes.dtype(previous)
+        if previous and casts:
+            widens = nodes.covers(nodes.dtype(node), nodes.dtype(previous))
+            if widens or nodes.dtype(node) not in ACTIVATION_DTYPES:
                 return
         if previous is None or casts or op(node) in nodes.JOINS:
             yield previous, node

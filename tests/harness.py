@@ -1,0 +1,49 @@
+"""Ways to run a function through the backend and to look at what it became."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+from torch.utils._pytree import tree_leaves
+
+import fx_fusion
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def everywhere(**flags):
+    """The config under which the CPU fuses too, on the reference ops."""
+    return fx_fusion.config.patch(devices=("cuda", "cpu"), **flags)
+
+
+@dataclass
+class Compiled:
+    output: object
+    code: str
+
+    @property
+    def ops(self):
+        """Our ops in the generated code, in order, such as `["adaln", "norm_rope_"]`."""
+        lines = [line for line in self.code.splitlines() if not line.lstrip().startswith("#")]
+        return re.findall(r"torch\.ops\.fx_fusion\.(\w+)\.default\(", "\n".join(lines))
+
+
+def run_compiled(model, *args, compile_options=None, **kwargs):
+    """Compiles with real Inductor and runs once."""
+    with everywhere(), torch.no_grad():
+        compiled = torch.compile(model, backend="fx_fusion", **(compile_options or {}))
+        output, sources = run_and_get_code(lambda: compiled(*args, **kwargs))
+    return Compiled(output, "\n".join(sources))
+
+
+def relative_error(got, want):
+    """Over all float tensors of two like structures."""
+    pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
+    pairs = [(a.double(), b.double()) for a, b in pairs if a.is_floating_point()]
+    return (
+        (sum((a - b).square().sum() for a, b in pairs) / sum(b.square().sum() for _, b in pairs))
+        .sqrt()
+        .item()
+    )
