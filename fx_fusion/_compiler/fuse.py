@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node
 
 from fx_fusion._compiler import policy
+from fx_fusion._compiler.concat import remove_concatenations
 from fx_fusion._compiler.report import Row, rows_of
 from fx_fusion._compiler.rewrite import rewrite
 from fx_fusion._config import Settings
@@ -55,6 +56,9 @@ def apply(graph: Graph, sites: Sequence[Site], settings: Settings) -> list[tuple
     if calls:
         graph.eliminate_dead_code()
         simplify(graph)
+    if cats := policy.removable_cats(graph, settings):
+        remove_concatenations(graph, cats)
+        graph.eliminate_dead_code()
     return [
         (row if site in calls else row.declined(str(site.declined)), calls.get(site))
         for site in sites

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_fusion._compiler import inductor
+from fx_fusion._compiler.concat import linear_after
 from fx_fusion._config import Settings
 from fx_fusion._library.checks import ACTIVATION_DTYPES
 from fx_fusion._runtime import nvrtc
@@ -84,9 +85,17 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
         elif first_write is not None and first_write < max(site.replaced):
             site.declined = "the graph writes to a tensor before the site ends"
         else:
-            site.declined = _why_unsupported(site) or why_not_worthwhile(site)
+            site.declined = _why_unsupported(site) or why_not_worthwhile(site, settings)
     while _decline_shared(graph, sites):
         pass
+
+
+def removable_cats(graph: Graph, settings: Settings) -> list[Node]:
+    """The concatenations that `concat.py` may try to remove."""
+    if not settings.concat or inductor.config.emulate_precision_casts:
+        return []
+    fixed = stride_sensitive(graph)
+    return [node for node in graph.nodes if op(node) is aten.cat and node not in fixed]
 
 
 def stride_sensitive(graph: Graph) -> set[Node]:
@@ -100,14 +109,17 @@ def stride_sensitive(graph: Graph) -> set[Node]:
     return set(nodes.ancestors(roots, inputs))
 
 
-def why_not_worthwhile(site: Site) -> str | None:
+def why_not_worthwhile(site: Site, settings: Settings) -> str | None:
     """Our ops are opaque to Inductor, so a neighbour that it would have fused gets its own pass."""
     kinds = {part.kind for part in site.parts}
     after = [user for node in site.replaced for user in nodes.consumers(node, nodes.is_view)]
     if kinds == {"linear_gelu"}:
         if nodes.dtype(site.replaced[0]) == torch.float32:
             return "cuBLASLt's GELU is too coarse for float32"
-        if all(nodes.is_elementwise(user) and op(user) is not aten.cat for user in after):
+        if all(
+            nodes.is_elementwise(user) and not (settings.concat and linear_after(user))
+            for user in after
+        ):
             return "Inductor fuses the GELU into the elementwise op after it"
         return None
     return None

@@ -93,7 +93,7 @@ class _Rewriter:
             operands = [
                 self._successor.get(view.node, view.node) for view in vars(site.form).values()
             ]
-            call = build.call(_library.linear_gelu.functional, *operands)
+            call = build.call(_library.linear.linear_gelu, *operands)
             results = [call]
         else:
             call = self._call(_OPS[type(site.form)], site.form, device)
