@@ -25,12 +25,17 @@ def linear_gelu(new):
     return new(24), new(5, 16), new(24, 16).t()
 
 
+def linear_cat(new):
+    return new(24), [new(5, 16), new(5, 8)], new(24, 24).t()
+
+
 SAMPLES = {
     "norm_rope": norm_rope,
     "norm_rope_": norm_rope,
     "adaln": adaln,
     "adaln_": adaln,
     "linear_gelu": linear_gelu,
+    "linear_cat": linear_cat,
 }
 
 
