@@ -1,4 +1,6 @@
-"""Fused QK norm + RoPE and AdaLN for unmodified models: `torch.compile(model, backend="fx_fusion")`.
+"""Fused QK norm + RoPE and AdaLN for unmodified models.
+
+    torch.compile(model, backend="fx_fusion")
 
 Importing this package defines the ops in `torch.ops.fx_fusion`, and changes no compilation.
 """
@@ -8,12 +10,10 @@ import os as _os
 from fx_fusion import ops
 from fx_fusion._compiler.explain import explain
 from fx_fusion._compiler.inplace import inplace_map, register_inplace
-from fx_fusion._compiler.passes import follow_enabled as _follow_enabled
 from fx_fusion._compiler.passes import options
 from fx_fusion._config import config
 
 __all__ = ["config", "explain", "inplace_map", "ops", "options", "register_inplace"]
 
-config._on_enabled = _follow_enabled
 if _os.environ.get("FX_FUSION") == "1":
     config.enabled = True

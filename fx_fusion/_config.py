@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -27,7 +27,7 @@ class Config:
     """Flags are read when a graph is compiled; code that is already compiled stays as it is.
 
     Attributes:
-        enabled: whether plain `torch.compile(model)` fuses too.
+        enabled: whether plain `torch.compile(model)` fuses too, in every thread.
         norm_rope: whether to fuse QK norm and RoPE.
         adaln: whether to fuse AdaLN and the residual sum in front of it.
         linear_gelu: whether to fold a tanh GELU into its matmul.
@@ -45,17 +45,16 @@ class Config:
     inplace: bool
     strict: bool
     devices: tuple[str, ...]
-    _on_enabled: Callable[[bool], None]
 
     def __init__(self) -> None:
         vars(self).update(vars(Settings()), enabled=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "_on_enabled":
-            value = _checked(name, value)
-        if name == "enabled" and value != self.enabled:
-            self._on_enabled(value)
-        vars(self)[name] = value
+        vars(self)[name] = _checked(name, value)
+        if name == "enabled" and value:
+            from fx_fusion._compiler.backend import join_plain_compile  # which imports this module
+
+            join_plain_compile()
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _FLAGS)})"

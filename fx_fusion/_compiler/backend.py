@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from fx_fusion._compiler import inductor, passes, policy
-from fx_fusion._config import current_settings
+from fx_fusion._config import config, current_settings
 
 
 class Backend:
@@ -24,18 +25,33 @@ class Backend:
         *,
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
-        name: str | None = None,
+        **naming: str,
     ) -> Any:
         given = {key.replace("-", "_"): value for key, value in (options or {}).items()}
-        settings = current_settings()
-        # The passes warn too, but do not run on a cache hit.
-        policy.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
-        hooks = passes.hooks(settings, given)
-        return inductor.compile_graph(module, inputs, mode, given | hooks)
+        return inductor.compile_graph(module, inputs, mode, _with_passes(inputs, given), **naming)
 
     def reset(self) -> None:
         if torch.cuda.is_initialized():
             inductor.reset_cuda_graphs()
+
+
+@functools.cache
+def join_plain_compile() -> None:
+    """From now on, `backend="inductor"` gets our passes whenever `config.enabled` is set.
+
+    Inductor's global config would not do: it is kept for each thread, and whoever sets a pass
+    there or in `options` replaces ours.
+    """
+    inductor.amend_options(
+        lambda inputs, given: _with_passes(inputs, given) if config.enabled else given
+    )
+
+
+def _with_passes(inputs: Sequence[Any], given: dict[str, Any]) -> dict[str, Any]:
+    settings = current_settings()
+    # The passes warn too, but do not run on a cache hit.
+    policy.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
+    return given | passes.hooks(settings, given)
 
 
 backend = Backend()

@@ -13,11 +13,12 @@ from torch.fx import Graph, Node
 
 from fx_fusion._compiler import inductor
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns.nodes import aten
+from fx_fusion.patterns.nodes import aten, prims
 from fx_fusion.patterns.sizes import as_size
 from fx_fusion.patterns.views import Op
 
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack")
+# "custom" holds the user's annotations, such as the stream that a node runs on.
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Builder:
@@ -49,6 +50,11 @@ class Builder:
 
     def view(self, node: Node, ops: Iterable[Op]) -> Node:
         for target, args in ops:
+            if target is aten.flip.default:  # which Inductor only takes in its decomposed form
+                target, args = (
+                    prims.rev.default,
+                    (tuple(d % nodes.value(node).dim() for d in args[0]),),
+                )
             node = self.shared(target, node, *args)
         return node
 
@@ -112,5 +118,5 @@ def refresh_views(node: Node) -> None:
     """Brings the strides of the views of `node` up to date."""
     for user in node.users:
         if nodes.is_view(user) or user.target is operator.getitem:
-            user.meta["val"] = inductor.run_fake(user.target, *user.args, **user.kwargs)  # type: ignore[arg-type]
+            user.meta["val"] = inductor.run_fake(user.target, *user.args, **user.kwargs)
             refresh_views(user)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
-import types
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 from fx_fusion._compiler import inductor
-from fx_fusion._compiler.fuse import apply
+from fx_fusion._compiler.fuse import Outcome, apply
 from fx_fusion._compiler.inplace import go_in_place
 from fx_fusion._compiler.passes import POST, PRE
 from fx_fusion._compiler.report import Report, Row
@@ -28,21 +28,23 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(model):
         raise TypeError(f"model: expected a module or a function, got {type(model).__name__}")
+    root = getattr(model, "__self__", model)
+    named = root.named_modules() if isinstance(root, nn.Module) else ()
+    paths = {id(module): path for path, module in named}
     rows: list[Row] = []
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         found = _rows(copy.deepcopy(module), inputs)
 
         def run(*values: Any) -> Any:
-            rows.extend(found)  # a graph inside a loop counts each time that it runs
+            # After a graph break, one graph serves all the blocks, and counts once for each.
+            path = _running_module(paths)
+            rows.extend(row.within(path) for row in found)
             return module(*values)
 
         return run
 
-    # With a frame of its own, the trace leaves the user's compiled code for `model` alone.
-    call = types.FunctionType(_call.__code__.replace(), globals())
-    with inductor.throwaway_compilation():
-        torch.compile(call, backend=backend)(model, args, kwargs)
+    inductor.run_once(backend, _call, model, args, kwargs)
     return Report(tuple(rows))
 
 
@@ -50,16 +52,24 @@ def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
+def _running_module(paths: Mapping[int, str]) -> str:
+    """The path of the innermost module whose method is on the stack."""
+    frame = inspect.currentframe()
+    while frame and id(frame.f_locals.get("self")) not in paths:
+        frame = frame.f_back
+    return paths[id(frame.f_locals["self"])] if frame else ""
+
+
 def _rows(module: GraphModule, inputs: Sequence[Any]) -> list[Row]:
     settings = current_settings()
-    found: list[tuple[Row, Node | None]] = []
+    outcomes: list[Outcome] = []
     in_place: set[Node] = set()
 
     def pre(graph: Graph) -> None:
-        found.extend(apply(graph, recognise(graph), settings))
+        outcomes.extend(apply(graph, recognise(graph), settings))
 
     def post(graph: Graph) -> None:
         in_place.update(go_in_place(graph, settings, any_device=True))
 
     inductor.run_passes_only(module, inputs, {PRE: pre, POST: post})
-    return [replace(row, in_place=call in in_place) for row, call in found]
+    return [replace(each.row, in_place=each.call in in_place) for each in outcomes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -23,33 +24,30 @@ log = logging.getLogger("fx_fusion")
 
 def fuse(graph: Graph, settings: Settings) -> None:
     tensors = [nodes.value(node) for node in graph.nodes if nodes.is_tensor(node)]
-    devices = {tensor.device for tensor in tensors}
-    if all(policy.why_unable(device, settings) for device in devices):
+    unable = {device: policy.why_unable(device, settings) for device in {t.device for t in tensors}}
+    if all(unable.values()) and not settings.strict:
         policy.warn_if_unable(tensors, settings)
         return
     sites = recognise(graph)
     for site in sites:
         for node in site.replaced:
-            site.declined = site.declined or policy.why_unable(nodes.value(node).device, settings)
-    rows = apply(graph, sites, settings)
-    log.info("%s", _summary([row for row, _ in rows]))
+            site.declined = site.declined or unable[nodes.value(node).device]
+    outcomes = apply(graph, sites, settings)
+    log.info("%s", _summary([each.row for each in outcomes]))
     if settings.strict:
-        wanted = {part for site in sites if policy.is_wanted(site, settings) for part in site.parts}
-        parts = [part for site in sites for part in site.parts]
-        declined = [
-            row for (row, _), part in zip(rows, parts, strict=True) if part in wanted and row.reason
-        ]
-        if declined:
-            lines = (
-                f"\n  {row.kind} at {row.module} ({row.source}): {row.reason}" for row in declined
-            )
-            raise RuntimeError(
-                f"fx_fusion.config.strict is set, and sites were declined:{''.join(lines)}"
-            )
+        _refuse_declined([each.row for each in outcomes if policy.is_wanted(each.site, settings)])
 
 
-def apply(graph: Graph, sites: Sequence[Site], settings: Settings) -> list[tuple[Row, Node | None]]:
-    """Fuses what may be fused. Returns a row for each part, with the op that now computes it."""
+class Outcome(NamedTuple):
+    """What became of one part of a site. `call` is the op that now computes it."""
+
+    site: Site
+    row: Row
+    call: Node | None
+
+
+def apply(graph: Graph, sites: Sequence[Site], settings: Settings) -> list[Outcome]:
+    """Fuses what may be fused."""
     policy.decide(graph, sites, settings)
     drafts = {site: rows_of(site) for site in sites}
     calls = rewrite(graph, sites)
@@ -60,10 +58,16 @@ def apply(graph: Graph, sites: Sequence[Site], settings: Settings) -> list[tuple
         remove_concatenations(graph, cats)
         graph.eliminate_dead_code()
     return [
-        (row if site in calls else row.declined(str(site.declined)), calls.get(site))
+        Outcome(site, row if site in calls else row.declined(str(site.declined)), calls.get(site))
         for site in sites
         for row in drafts[site]
     ]
+
+
+def _refuse_declined(rows: Sequence[Row]) -> None:
+    lines = [f"\n  {r.kind} at {r.module} ({r.source}): {r.reason}" for r in rows if not r.fused]
+    if lines:
+        raise RuntimeError(f"fx_fusion.config.strict is set, and it declined:{''.join(lines)}")
 
 
 def _summary(rows: Sequence[Row]) -> str:

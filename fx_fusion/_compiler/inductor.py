@@ -6,7 +6,9 @@ Inductor takes seconds to import, so its heavy modules are imported where they a
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -15,19 +17,46 @@ from typing import Any
 import torch
 import torch._inductor.config as config
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor import custom_graph_pass
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["CustomGraphPass", "OpOverload", "OpOverloadPacket", "config", "tree_leaves"]
+__all__ = ["GraphPass", "OpOverload", "OpOverloadPacket", "config", "tree_leaves"]
+
+# From torch 2.13, a pass of this class is also told whether its graph is for inference.
+_AWARE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+GraphPass: Any = _AWARE or custom_graph_pass.CustomGraphPass
+
+
+def run_pass(graph_pass: Callable[..., Any], graph: Graph, context: Mapping[str, Any]) -> None:
+    """Calls a pass as Inductor would. `context` is what Inductor has told ours."""
+    graph_pass(graph, **(context if _AWARE and isinstance(graph_pass, _AWARE) else {}))
 
 
 def compile_graph(
-    module: GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: dict[str, Any],
+    **naming: Any,
 ) -> Any:
     """What `backend="inductor"` does, with its checks of `mode` and `options`."""
-    return torch._TorchCompileInductorWrapper(mode, dict(options), None)(module, inputs)
+    return torch._TorchCompileInductorWrapper(mode, options, None, **naming)(module, inputs)
+
+
+def amend_options(amend: Callable[[Sequence[Any], dict[str, Any]], dict[str, Any]]) -> None:
+    """Has `backend="inductor"` compile each graph with `amend(its inputs, the user's options)`."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    stock = wrapper.__call__
+
+    @functools.wraps(stock)
+    def call(self: Any, module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        amended = copy.copy(self)  # Dynamo's guards compare the original
+        amended.config = amend(inputs, self.config)
+        return stock(amended, module, inputs, **kwargs)
+
+    wrapper.__call__ = call
 
 
 def overload_of(op: Any) -> Any:
@@ -41,7 +70,7 @@ def reset_cuda_graphs() -> None:
     reset_cudagraph_trees()
 
 
-def run_fake(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_fake(target: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls `target` on fake tensors, with each node's value in place of the node."""
     from torch._inductor.virtualized import V
 
@@ -106,9 +135,7 @@ def _expressions(sizes: Sequence[Any]) -> list[Any]:
 
 
 @functools.cache
-def in_place_target(
-    twin: OpOverload, written: tuple[int, ...], is_list: bool
-) -> Callable[..., Any]:
+def in_place_target(twin: OpOverload, written: tuple[int, ...], is_list: bool) -> Any:
     """A graph node's target that calls `twin` and yields what it wrote, then what it returned.
 
     Later nodes keep depending on the call through its results, so no pass can reorder them.
@@ -122,11 +149,13 @@ def in_place_target(
         found = [each for each in found if each is not None]
         return found if is_list else found[0]
 
+    def boxed(x: Any) -> Any:
+        return x if isinstance(x, ir.TensorBox) else ir.TensorBox(x)
+
     def lower(*args: Any, **kwargs: Any) -> Any:
         exactly = torch.Tag.flexible_layout not in twin.tags
         args = _laid_out(V.graph.current_node, args, exactly=exactly)
         returned = fallback_handler(twin, add_to_fallback_set=False)(*args, **kwargs)
-        boxed = lambda x: x if isinstance(x, ir.TensorBox) else ir.TensorBox(x)  # noqa: E731
         return tree_map(boxed, results(args, returned if twin._schema.returns else None))
 
     def infer(*args: Any, **kwargs: Any) -> Any:
@@ -156,23 +185,53 @@ def run_passes_only(module: GraphModule, inputs: Sequence[Any], options: Mapping
         raise _PassesDone
 
     patches = {**options, "fx_graph_cache": False, "shape_padding": False}
+    if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
+        patches["joint_graph_constant_folding"] = False  # it drops all work on the meta device
     no_cache = torch._functorch.config.patch(enable_autograd_cache=False)
     with no_cache, contextlib.suppress(_PassesDone):
         compile_fx.compile_fx(module, inputs, inner_compile=passes, config_patches=patches)
 
 
+def run_once(backend: Callable[..., Any], function: Callable[..., Any], *args: Any) -> None:
+    """Runs `function` through `backend`, and leaves the user's own compiled code as it was."""
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    isolation: Any = {"isolate_recompiles": True} if can_isolate else {}
+    flags = {"recompile_limit": 256, "automatic_dynamic_shapes": False, "error_on_recompile": False}
+    with (
+        _dropping_code(),
+        _forgetting_shapes(),
+        torch._dynamo.config.patch(flags),
+        torch.compiler.set_stance(force_backend=backend),  # for parts that are compiled already
+    ):
+        torch.compile(function, backend=backend, **isolation)(*args)
+
+
 @contextlib.contextmanager
-def throwaway_compilation() -> Iterator[None]:
-    """Keeps what Dynamo compiles inside from counting against the user's recompile limit."""
+def _dropping_code() -> Iterator[None]:
+    """Dynamo can only drop all of a function's compiled code, so ours stays beside the user's."""
     from torch._dynamo.convert_frame import register_bytecode_hook
 
-    compiled: list[CodeType] = []
-    hook = register_bytecode_hook(lambda code, _: compiled.append(code))
-    limits = {"recompile_limit": 256, "automatic_dynamic_shapes": False}
+    frames: Any = torch._C._dynamo.eval_frame
+    entries = getattr(frames, "_get_total_cache_entry_count", frames._debug_get_cache_entry_list)
+    ours_alone: list[CodeType] = []
     try:
-        with torch._dynamo.config.patch(limits):
+        with register_bytecode_hook(lambda c, _: None if entries(c) else ours_alone.append(c)):
             yield
     finally:
-        hook.remove()
-        for code in compiled:
-            torch._C._dynamo.eval_frame.reset_code(code)
+        for code in ours_alone:
+            frames.reset_code(code)
+
+
+@contextlib.contextmanager
+def _forgetting_shapes() -> Iterator[None]:
+    """Dynamo makes a size dynamic once it has seen two values of it."""
+    from torch._dynamo.pgo import get_code_state
+
+    seen = get_code_state()
+    before = dict(seen)
+    seen.clear()
+    try:
+        yield
+    finally:
+        seen.clear()
+        seen.update(before)

@@ -9,9 +9,10 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fx_fusion import _library
-from fx_fusion._compiler import inductor, ownership, policy
+from fx_fusion._compiler import inductor
 from fx_fusion._compiler.builder import refresh_views
 from fx_fusion._compiler.inductor import OpOverload, OpOverloadPacket
+from fx_fusion._compiler.ownership import Ownership
 from fx_fusion._config import Settings
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import schema_of
@@ -36,46 +37,55 @@ def register_inplace(functional: Any, inplace: Any) -> None:
     returns_new = schema.returns and not any(each.alias_info for each in schema.returns)
     if schema.is_mutable or not returns_new:
         raise ValueError(f"functional: expected an op that only returns new tensors, got {schema}")
-    if not _written(twin) or any(each.alias_info for each in twin_schema.returns):
-        raise ValueError(
-            f"inplace: expected an op that mutates an argument and does not return it, got {twin_schema}"
-        )
-    signatures = [[(str(a.type), a.kwarg_only) for a in s.arguments] for s in (schema, twin_schema)]
-    if signatures[0] != signatures[1] or any(
-        twin_schema.arguments[at].kwarg_only for at in _written(twin)
-    ):
+    written = [twin_schema.arguments[at] for at in _written(twin)]
+    if not written or any(each.alias_info for each in twin_schema.returns):
+        expected = "an op that mutates an argument and does not return it"
+        raise ValueError(f"inplace: expected {expected}, got {twin_schema}")
+    if _signature(op) != _signature(twin) or any(each.kwarg_only for each in written):
         raise ValueError(f"inplace: expected the arguments of {schema}, got {twin_schema}")
     _TWINS[op] = twin
 
 
 def go_in_place(graph: Graph, settings: Settings, *, any_device: bool = False) -> list[Node]:
     """Returns the nodes that were swapped."""
-    calls = [node for node in graph.nodes if node.op == "call_function" and node.target in _TWINS]
+    calls = [node for node in graph.nodes if node.target in _TWINS]
     if not (calls and settings.inplace):
         return []
-    fixed, swapped = policy.stride_sensitive(graph), []
+    ownership, swapped = Ownership(graph, _TWINS), []
     for call in calls:
-        twin = _TWINS[call.target]  # type: ignore[index]
-        positions = _written(twin)
-        if max(positions) >= len(call.args):
+        twin = _TWINS[call.target]
+        written = _overwritten(call, twin)
+        if not written or not (any_device or _device_type(written[0]) in settings.devices):
             continue
-        written = inductor.tree_leaves([call.args[at] for at in positions])
-        results = inductor.tree_leaves(nodes.value(call))
-        returns_rest = bool(schema_of(twin).returns)
-        if not all(map(nodes.is_tensor, written)) or len(written) > len(results):
-            continue
-        if len(written) < len(results) and not returns_rest:
-            continue
-        if not any_device and nodes.value(written[0]).device.type not in settings.devices:
-            continue
-        if ownership.may_overwrite(call, written, fixed, _TWINS):
-            is_list = isinstance(nodes.value(call), list | tuple)
-            target: Any = inductor.in_place_target(twin, positions, is_list)
-            call.target = target
+        if ownership.may_overwrite(call, written):
+            is_list = not nodes.is_tensor(call)
+            call.target = target = inductor.in_place_target(twin, _written(twin), is_list)
             call.meta["val"] = inductor.run_fake(target.infer, *call.args, **call.kwargs)
             refresh_views(call)
             swapped.append(call)
     return swapped
+
+
+def _overwritten(call: Node, twin: OpOverload) -> list[Node]:
+    """What `twin` would write in place of `call`. Nothing, if it could not give all the results."""
+    if max(_written(twin)) >= len(call.args):
+        return []
+    written = inductor.tree_leaves([call.args[at] for at in _written(twin)])
+    rest = len(inductor.tree_leaves(nodes.value(call))) - len(written)
+    gives_all = rest >= 0 if schema_of(twin).returns else rest == 0
+    return written if gives_all and all(map(nodes.is_tensor, written)) else []
+
+
+def _device_type(node: Node) -> str:
+    return nodes.value(node).device.type
+
+
+def _signature(op: OpOverload) -> list[tuple[Any, ...]]:
+    """Keywords are passed on by name, and Inductor leaves out an argument at its default."""
+    return [
+        (str(each.type), each.kwarg_only and each.name, each.default_value)
+        for each in schema_of(op).arguments
+    ]
 
 
 def _overload(name: str, op: Any) -> OpOverload:

@@ -12,10 +12,11 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from fx_fusion import _library
 from fx_fusion._compiler import inductor
-from fx_fusion._compiler.policy import READS_STRIDES
+from fx_fusion._compiler.policy import READS_STRIDES, stride_sensitive
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Element, follow
 from fx_fusion.patterns.index import Index, Unproved, frame
@@ -27,44 +28,103 @@ from fx_fusion.patterns.sizes import as_size, at_most, product
 _ALLOCATES = {
     aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.convolution,
     aten.add, aten.sub, aten.mul, aten.div, aten.clone, prims.convert_element_type,
+    _library.linear.linear_cat.overloadpacket, _library.linear.linear_gelu.overloadpacket,
 }  # fmt: skip
 _PARTITIONS = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, operator.getitem}
 
 
-def may_overwrite(
-    call: Node, written: Sequence[Node], fixed: Container[Node], functional: Container[Any]
-) -> bool:
-    """Whether `written` may hold the first results of `call`. `fixed` nodes keep their strides."""
-    results = inductor.tree_leaves(nodes.value(call))
-    for number, (x, result) in enumerate(zip(written, results, strict=False)):
-        tensor, base = nodes.value(x), _base(x)
-        if not isinstance(result, torch.Tensor) or _layout(tensor)[:3] != _layout(result)[:3]:
-            return False
-        if base is None or not _is_made_here(base, functional) or not _is_alone(call, x, base):
-            return False
-        holders = (
-            [call] if nodes.is_tensor(call) else [u for u in call.users if u.args[1:] == (number,)]
+class Ownership:
+    """The rule for one graph. The ops in `functional` return new tensors."""
+
+    def __init__(self, graph: Graph, functional: Container[Any]) -> None:
+        self._functional = functional
+        self._fixed = stride_sensitive(graph)
+        # AOTInductor may compute any other node just once, and keep it as a constant.
+        inputs = graph.find_nodes(op="placeholder")
+        self._varying = set(nodes.ancestors(inputs, nodes.readers))
+        self._needed = _needed(graph)
+
+    def may_overwrite(self, call: Node, written: Sequence[Node]) -> bool:
+        """Whether `written` may hold the first results of `call`."""
+        results = inductor.tree_leaves(nodes.value(call))
+        return all(
+            self._may_hold(x, results[number], _holders(call, number)) and self._owns(call, x)
+            for number, x in enumerate(written)
         )
-        fills_its_storage = nodes.numel(x) == nodes.numel(base) and _layout(tensor) == _layout(
-            result
-        )
-        if not fills_its_storage and not all(
-            _takes_layout(node, tensor, fixed) for node in holders
-        ):
+
+    def _owns(self, call: Node, x: Node) -> bool:
+        base = _base(x)
+        is_ours = base in self._varying and self._is_made_here(base)
+        return is_ours and _is_alone(call, x, base, self._needed)
+
+    def _is_made_here(self, base: Node) -> bool:
+        if op(base) is aten.cat:
+            # A part may be computed straight into its buffer, and so share its readers with it.
+            return all(_is_only_read_by(base, part) for part in base.all_input_nodes)
+        if op(base) is operator.getitem:
+            call: Any = base.args[0]
+            if len(_holders(call, base.args[1])) > 1:
+                return False
+            base = call
+        is_new = base.target in self._functional or hasattr(base.target, "twin")
+        return is_new or op(base) in _ALLOCATES
+
+    def _may_hold(self, x: Node, result: Any, holders: Sequence[Node]) -> bool:
+        tensor = nodes.value(x)
+        if not isinstance(result, torch.Tensor) or _kind(tensor) != _kind(result):
             return False
-    return True
+        if _placement(tensor) == _placement(result):
+            return True
+        return all(self._takes_layout(node, tensor) for node in holders)
+
+    def _takes_layout(self, node: Node, tensor: Any) -> bool:
+        """Whether `node` could be `tensor` with no change in values, and with no new copy."""
+        if node in self._fixed:
+            return False
+        for user in nodes.readers(node):
+            if op(user) is aten.view_as_complex or user.target is aten.view.dtype:
+                return False  # these need certain strides
+            if _is_view_of(user, node):
+                view = inductor.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
+                is_copy = op(user) is aten.reshape and not inductor.shares_storage(view, tensor)
+                if is_copy or not self._takes_layout(user, view):
+                    return False
+            elif not _takes_any_strides(user):
+                return False
+        return True
 
 
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    shape = [as_size(size) for size in tensor.shape]
-    strides = [
-        as_size(stride) for stride, size in zip(tensor.stride(), shape, strict=True) if size != 1
-    ]
-    return tensor.dtype, tensor.device, shape, strides
+def _needed(graph: Graph) -> set[Node]:
+    """The nodes whose values matter. A site's old nodes may stay behind for their shapes alone."""
+    roots = [node for node in graph.nodes if node.is_impure() or node.meta.get("unbacked_bindings")]
+    return set(nodes.ancestors(roots, lambda n: n.all_input_nodes if nodes.reads_values(n) else ()))
 
 
-def _base(x: Node) -> Node | None:
-    """The node that `x` is a view of, if no two elements of `x` are the same one."""
+def _holders(call: Node, number: Any) -> list[Node]:
+    """The nodes that stand for one result of `call`."""
+    if nodes.is_tensor(call):
+        return [call]
+    return [user for user in call.users if user.args[1:] == (number,)]
+
+
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, [as_size(size) for size in tensor.shape]
+
+
+def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
+    memory = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    return *_strides(tensor), *map(as_size, memory)
+
+
+def _strides(tensor: torch.Tensor) -> list[Any]:
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
+    return [as_size(stride) for size, stride in dims if as_size(size) != 1]
+
+
+def _base(x: Node) -> Any:
+    """The node that `x` is a view of, or None if two elements of `x` could be the same one."""
+    if 0 in _strides(nodes.value(x)):
+        return None
     while nodes.is_view(x):
         if op(x) not in _PARTITIONS or x.target is aten.view.dtype:
             return None
@@ -77,17 +137,6 @@ def _base(x: Node) -> Node | None:
     return x
 
 
-def _is_made_here(base: Node, functional: Container[Any]) -> bool:
-    if op(base) is aten.cat:
-        # Its parts may be computed straight into its buffer, and then their readers are its readers.
-        return all(_is_only_read_by(base, part) for part in base.all_input_nodes)
-    call: Any = base.args[0] if op(base) is operator.getitem else base
-    is_ours = call.op == "call_function" and (
-        call.target in functional or hasattr(call.target, "twin")
-    )
-    return op(base) in _ALLOCATES or is_ours
-
-
 def _is_only_read_by(cat: Node, part: Node) -> bool:
     while nodes.is_view(part):
         part = part.all_input_nodes[0]
@@ -96,25 +145,36 @@ def _is_only_read_by(cat: Node, part: Node) -> bool:
     return op(part) in _ALLOCATES and nodes.consumers(part, nodes.is_view) == [cat]
 
 
-def _is_alone(call: Node, x: Node, base: Node) -> bool:
+def _is_alone(call: Node, x: Node, base: Node, needed: Container[Node]) -> bool:
     """Whether `x`, as one argument of `call`, is the only reader of its part of `base`."""
-    region, skipped = _region(x, base), False
-    for reader, seen in _reads(base):
-        if reader is call and seen is x and not skipped:
-            skipped = True
-        elif op(reader) in READS_STRIDES or getattr(reader.target, "namespace", "").startswith(
-            "_c10d"
-        ):
-            return False
-        elif not _disjoint(region, _region(seen, base), base):
-            return False
-    return True
+    reads, region = list(_reads(base)), _region(x, base)
+    reads.remove((call, x))
+    return not any(
+        _sees_storage(reader) or not _disjoint(region, _region(seen, base), base)
+        for reader, seen in reads
+        if reader in needed
+    )
+
+
+def _sees_storage(reader: Node) -> bool:
+    """Whether the reader may reach beyond the view that it is given, or use it at any time."""
+    return reader.op == "output" or op(reader) in READS_STRIDES or _is_collective(reader)
+
+
+def _is_collective(node: Node) -> bool:
+    namespace = getattr(node.target, "namespace", "")
+    return "c10d" in namespace or namespace in ("_dtensor", "symm_mem")
+
+
+def _is_view_of(user: Node, node: Node) -> bool:
+    is_plain = op(user) not in READS_STRIDES and op(user) is not aten.copy_
+    return nodes.is_view(user) and is_plain and user.args[0] is node
 
 
 def _reads(node: Node) -> Iterator[tuple[Node, Node]]:
     """Each use of `node` or of a view of it: the reader, and the node that it reads."""
     for user in nodes.readers(node):
-        if nodes.is_view(user) and op(user) not in READS_STRIDES and user.args[0] is node:
+        if _is_view_of(user, node):
             yield from _reads(user)
         else:
             uses = sum(each is node for each in inductor.tree_leaves((user.args, user.kwargs)))
@@ -142,13 +202,10 @@ def _disjoint(first: Index, second: Index, base: Node) -> bool:
     periods = [step for _, step in (*first.terms, *second.terms)]
     for period in dict.fromkeys([*periods, *(product(shape[dim:]) for dim in range(len(shape)))]):
         try:
-            (first_outer, first_inner), (second_outer, second_inner) = (
-                first.divide(period),
-                second.divide(period),
-            )
+            parts = zip(first.divide(period), second.divide(period), strict=True)
         except Unproved:
             continue
-        if _apart(first_inner, second_inner) or _apart(first_outer, second_outer):
+        if any(_apart(*pair) for pair in parts):
             return True
     return False
 
@@ -157,31 +214,7 @@ def _apart(first: Index, second: Index) -> bool:
     return at_most(first.last + 1, second.offset) or at_most(second.last + 1, first.offset)
 
 
-def _takes_layout(node: Node, tensor: torch.Tensor, fixed: Container[Node]) -> bool:
-    """Whether `node` could be `tensor` with no change in values, and with no new copy."""
-    if node in fixed:
-        return False
-    for user in nodes.readers(node):
-        if (
-            user.op == "output"
-            or op(user) is aten.view_as_complex
-            or user.target is aten.view.dtype
-        ):
-            return False
-        if nodes.is_view(user):
-            args = (tensor, *user.args[1:])
-            view = inductor.run_fake(user.target, *args, **user.kwargs)  # type: ignore[arg-type]
-            is_copy = op(user) is aten.reshape and not inductor.shares_storage(view, tensor)
-            if is_copy or not _takes_layout(user, view, fixed):
-                return False
-        elif not _takes_any_strides(user):
-            return False
-    return True
-
-
 def _takes_any_strides(node: Node) -> bool:
-    tags = getattr(node.target, "tags", ())
-    return (
-        getattr(node.target, "namespace", "") in ("aten", "prims")
-        or torch.Tag.flexible_layout in tags
-    )
+    target = getattr(node.target, "twin", node.target)
+    is_builtin = getattr(target, "namespace", "") in ("aten", "prims")
+    return is_builtin or torch.Tag.flexible_layout in getattr(target, "tags", ())

@@ -20,17 +20,17 @@ PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 
 
 @dataclass(frozen=True)
-class _Pass(inductor.CustomGraphPass):
+class _Pass(inductor.GraphPass):
     """Runs the user's own passes, and then ours. Equal passes let repeated blocks share code."""
 
-    settings: Settings | None  # None follows the config
-    theirs: tuple[Callable[[Graph], Any], ...] = ()
+    settings: Settings
+    theirs: tuple[Callable[..., Any], ...] = ()
     run: ClassVar[Callable[[Graph, Settings], Any]]
 
-    def __call__(self, graph: Graph) -> None:
+    def __call__(self, graph: Graph, **context: Any) -> None:
         for each in self.theirs:
-            each(graph)
-        type(self).run(graph, self.settings or current_settings())
+            inductor.run_pass(each, graph, context)
+        type(self).run(graph, self.settings)
 
     def uuid(self) -> str | None:
         """None, which turns caching off, if one of the user's passes has no identity."""
@@ -38,7 +38,7 @@ class _Pass(inductor.CustomGraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = (self.settings or current_settings(), theirs, twins, policy.environment())
+        state = (self.settings, theirs, twins, policy.environment())
         return hashlib.sha256(f"{type(self).__name__}{_sources()}{state}".encode()).hexdigest()
 
 
@@ -59,26 +59,20 @@ def options() -> dict[str, Any]:
     return hooks(current_settings(), {})
 
 
-def hooks(settings: Settings | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def hooks(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
     for name, kind in ((PRE, FusePass), (POST, InPlacePass)):
-        present = given.get(name, getattr(inductor.config, name))
-        flat = (
-            tuple(present) if isinstance(present, list | tuple) else (present,) if present else ()
-        )
-        ours = [each for each in flat if isinstance(each, _Pass)]
-        theirs = [inner for each in flat for inner in (each.theirs if each in ours else (each,))]
-        snapshot = next((each.settings for each in ours if each.settings), settings)
-        chained[name] = kind(snapshot, tuple(theirs))
+        present = given.get(name, getattr(inductor.config, name)) or ()
+        chosen, theirs = settings, list[Any]()
+        for each in present if isinstance(present, list | tuple) else (present,):
+            if isinstance(each, _Pass):  # from `options()`
+                chosen = each.settings
+                theirs += each.theirs
+            else:
+                theirs.append(each)
+        chained[name] = kind(chosen, tuple(theirs))
     return chained
-
-
-def follow_enabled(enabled: bool) -> None:
-    """Puts the passes into Inductor's global config, or takes them out again."""
-    for name, ours in hooks(None, {}).items():
-        theirs = ours.theirs[0] if len(ours.theirs) == 1 else list(ours.theirs) or None
-        setattr(inductor.config, name, ours if enabled else theirs)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -19,7 +20,9 @@ from fx_fusion.patterns.sizes import product
 
 COUNTED = ("norm_rope", "norm_only", "rope_only", "modulate")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
-_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
+_TOP = "(top)"
+_PLUMBING = ("_modules", "_orig_mod", "__self__", "__closure__", "cell_contents")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,10 @@ class Row:
 
     def declined(self, reason: str) -> Row:
         return replace(self, fused=False, bytes_saved=0, reason=reason)
+
+    def within(self, parent: str) -> Row:
+        """The row of a graph that was traced from the module at the path `parent`."""
+        return replace(self, module=_path(f"{parent}.{self.module.removeprefix(_TOP)}"))
 
 
 @dataclass(frozen=True)
@@ -59,17 +66,11 @@ class Report:
         if not self.sites:
             return "fx_fusion found no sites"
         table = [("module", "source", "kind", "shape", "count", "saved", "outcome")]
-        for row, count in _folded(self.sites):
-            outcome = "fused, in place" if row.in_place else "fused" if row.fused else row.reason
-            shape = f"{row.dtype}[{', '.join(map(str, row.shape))}]"
-            saved = _in_units(count * row.bytes_saved) if row.fused else ""
-            outcome = str(outcome) if row.fused else f"not fused: {outcome}"
-            table.append((row.module, row.source, row.kind, shape, str(count), saved, outcome))
-        widths = [max(len(line[column]) for line in table) for column in range(len(table[0]))]
+        table += [_cells(row, count) for row, count in _folded(self.sites)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-        fused, in_place = (
-            sum(getattr(r, flag) for r in self.sites) for flag in ("fused", "in_place")
-        )
+        fused = sum(row.fused for row in self.sites)
+        in_place = sum(row.in_place for row in self.sites)
         saved = _in_units(sum(row.bytes_saved for row in self.sites))
         total = f"{fused} of {len(self.sites)} sites fused, {in_place} in place"
         return "\n".join([*lines, f"{total}; {saved} less memory traffic than op by op"])
@@ -86,9 +87,7 @@ def rows_of(site: Site) -> list[Row]:
             _source(part.node),
             part.kind,
             tuple(size if isinstance(size, int) else str(size) for size in part.shape),
-            str(nodes.dtype(site.replaced[-1] if site.outputs else part.node)).removeprefix(
-                "torch."
-            ),
+            _dtype_name(site.replaced[-1] if site.outputs else part.node),
             fused=True,
             in_place=False,
             bytes_saved=saved,
@@ -96,6 +95,10 @@ def rows_of(site: Site) -> list[Row]:
         )
         for part in site.parts
     ]
+
+
+def _dtype_name(node: Node) -> str:
+    return str(nodes.dtype(node)).removeprefix("torch.")
 
 
 def _bytes_saved(site: Site) -> int:
@@ -114,15 +117,20 @@ def _bytes_saved(site: Site) -> int:
 
 
 def _module(node: Node) -> str:
+    """From the expression by which Dynamo reached it, such as `L['self']._modules['blocks'][0]`."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", stack[-1][0]) if stack else ""
-    path = re.sub(r"\[(\d+)\]", r".\1", re.sub(r"^\w+\['\w+'\]\.?", "", path))
-    return path or "(top)"
+    source = re.sub(r"^(getattr\()*\w+\['\w+'\]", "", stack[-1][0]) if stack else ""
+    return _path(source)
+
+
+def _path(source: str) -> str:
+    names = [name for name in re.findall(r"\w+", source) if name not in _PLUMBING]
+    return ".".join(names) or _TOP
 
 
 def _source(node: Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _NOT_THE_MODEL))]
     return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else "?"
 
 
@@ -137,11 +145,18 @@ def _folded(rows: Iterable[Row]) -> list[tuple[Row, int]]:
     ]
 
 
+def _cells(row: Row, count: int) -> Any:
+    shape = f"{row.dtype}[{', '.join(map(str, row.shape))}]"
+    if row.fused:
+        saved, outcome = _in_units(count * row.bytes_saved), "fused" + ", in place" * row.in_place
+    else:
+        saved, outcome = "", f"not fused: {row.reason}"
+    return row.module, row.source, row.kind, shape, str(count), saved, outcome
+
+
 def _in_units(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            break
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
         count /= 1000
-    else:
-        unit = "TB"
-    return f"{count:.3g} {unit}"
+    return f"{count:.3g} TB"

@@ -1,0 +1,56 @@
+"""Inductor's FX cache and the AOT cache, shared between processes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from blocks import block_inputs, check, heads, norm_rope, projection, run_python, tables
+from torch._dynamo.utils import counters
+
+import fx_fusion
+from fx_fusion._compiler import passes
+
+SCRIPT = """
+    import json, sys
+    sys.path.insert(0, sys.argv[1])
+    import fx_fusion, test_compile_caches
+    assert fx_fusion.__file__.startswith(sys.argv[1])
+    print(json.dumps([test_compile_caches.outcome(**flags) for flags in json.loads(sys.argv[2])]))
+"""
+
+
+def model(x, weight, cos, sin):
+    return norm_rope(heads(x @ weight), sin, cos)
+
+
+def outcome(**flags):
+    """The op that a new compile runs, and its hits in the FX and the AOT cache."""
+    torch._dynamo.reset()
+    counters.clear()
+    with fx_fusion.config.patch(**flags):
+        (op,) = check(model, block_inputs()[0], projection(), *tables()).ops
+    fx, aot = counters["inductor"], counters["aot_autograd"]
+    return [op, fx["fxgraph_cache_hit"], aot["autograd_cache_hit"]]
+
+
+def test_a_second_process_hits_unless_a_flag_or_the_source_differs(monkeypatch):
+    assert outcome() == ["norm_rope_", 0, 0]
+    flags = json.dumps([{}, {"inplace": False}])
+    printed = run_python(SCRIPT, Path(fx_fusion.__file__).parent.parent, flags)
+    assert json.loads(printed.splitlines()[-1]) == [["norm_rope_", 1, 1], ["norm_rope", 0, 0]]
+
+    monkeypatch.setattr(passes, "_sources", lambda: "changed")
+    assert outcome() == ["norm_rope_", 0, 0]
+
+
+def test_every_source_file_is_part_of_the_key(tmp_path, monkeypatch):
+    package = tmp_path / "fx_fusion"
+    shutil.copytree(Path(fx_fusion.__file__).parent, package)
+    monkeypatch.setattr(passes, "__file__", str(package / "_compiler" / "passes.py"))
+    keys = [passes._sources.__wrapped__()]
+    assert keys == [passes._sources()]
+    for file in (*package.rglob("*.py"), *package.rglob("*.cuh")):
+        file.write_bytes(file.read_bytes() + b"\n")
+        keys.append(passes._sources.__wrapped__())
+    assert len(set(keys)) == len(keys) > 50

@@ -1,0 +1,159 @@
+"""`fx_fusion.explain` and its report."""
+
+import inspect
+import json
+import re
+
+import blocks
+import pytest
+import torch
+from blocks import Block, BrokenBlock, Stack, assert_close, block_inputs, norm_rope
+from expecttest import assert_expected_inline
+from harness import DEVICES, everywhere, run_compiled
+from torch._dynamo.testing import CompileCounter
+
+import fx_fusion
+
+PATHS = ["blocks.{}", "blocks.{}.norm_q", "blocks.{}.norm_k", "blocks.{}"]
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def paths(count):
+    return [path.format(number) for number in range(count) for path in PATHS]
+
+
+def test_the_table_folds_repeated_blocks():
+    with fx_fusion.config.patch(adaln=False):
+        table = str(fx_fusion.explain(Stack(3), *block_inputs()))
+    assert_expected_inline(
+        re.sub(r"py:\d+", "py:NN", table),
+        """\
+module           source        kind       shape                 count  saved    outcome
+blocks.*         blocks.py:NN  modulate   float32[2, 6, 32]     6               not fused: fx_fusion.config.adaln is off
+blocks.*.norm_q  blocks.py:NN  norm_rope  float32[2, 6, 2, 16]  3      70.8 kB  fused, in place
+blocks.*.norm_k  blocks.py:NN  norm_rope  float32[2, 6, 2, 16]  3      70.8 kB  fused, in place
+6 of 12 sites fused, 6 in place; 142 kB less memory traffic than op by op""",  # noqa: E501
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rows_say_what_the_backend_does(device):
+    model, args = Block().to(device), block_inputs(device)
+    assert run_compiled(model, *args).ops == ["adaln", "norm_rope_", "adaln_"]
+    report = fx_fusion.explain(model, *args)  # on a warm cache
+    assert [(row.module, row.kind, row.fused, row.in_place) for row in report.sites] == [
+        ("(top)", "modulate", True, False),
+        ("norm_q", "norm_rope", True, True),
+        ("norm_k", "norm_rope", True, True),
+        ("(top)", "modulate", True, True),
+    ]
+    assert fx_fusion.explain(model, *args) == report
+
+    lines = inspect.getsource(blocks).splitlines()
+    sources = [lines[int(row.source.removeprefix("blocks.py:")) - 1] for row in report.sites]
+    assert "layer_norm" in sources[0] and "normed * weight" in sources[1]
+
+
+def test_json_holds_every_row():
+    report = fx_fusion.explain(norm_rope, torch.randn(2, 6, 2, 16), *blocks.tables())
+    data = json.loads(report.to_json())
+    assert data["counts"] == {"norm_rope": 1, "norm_only": 0, "rope_only": 0, "modulate": 0}
+    assert data["sites"] == [vars(report.sites[0]) | {"shape": [2, 6, 2, 16]}]
+    assert data["sites"][0]["bytes_saved"] > 0
+
+
+def test_a_model_with_no_sites():
+    assert (
+        str(fx_fusion.explain(torch.nn.Linear(64, 64), torch.ones(64)))
+        == "fx_fusion found no sites"
+    )
+    with pytest.raises(TypeError, match="model: expected a module or a function, got str"):
+        fx_fusion.explain("flux")
+
+
+def test_graph_breaks_keep_counts_and_paths():
+    report = fx_fusion.explain(Stack(3, BrokenBlock), *block_inputs())
+    assert [row.module for row in report.sites] == paths(3)
+    assert all(row.fused for row in report.sites)
+
+
+def test_paths_through_containers_and_methods():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = torch.nn.ModuleDict({"video": torch.nn.Sequential(Block())})
+
+        def denoise(self, *args):
+            return self.parts["video"][0](*args)
+
+    report = fx_fusion.explain(Model().denoise, *block_inputs())
+    assert report.sites[1].module == "parts.video.0.norm_q"
+
+
+@pytest.mark.parametrize("block", [Block, BrokenBlock])
+@pytest.mark.parametrize("how", ["whole", "by block"])
+def test_compiled_models_are_explained_and_not_disturbed(block, how):
+    model, args, counter = Stack(2, block), block_inputs(), CompileCounter()
+    if how == "whole":
+        model = torch.compile(model, backend=counter)
+    else:
+        for each in model.blocks:
+            each.compile(backend=counter)
+    want, compiles = model(*args), counter.frame_count
+
+    report = fx_fusion.explain(model, *block_inputs(tokens=8))
+    assert [row.module for row in report.sites] == paths(2)
+    assert_close(model(*args), want)
+    assert counter.frame_count == compiles
+
+
+def test_it_leaves_no_compiled_code_and_no_dynamic_shapes_behind():
+    model = Stack(1, BrokenBlock)
+    for tokens in (4, 8):
+        fx_fusion.explain(model, *block_inputs(tokens=tokens))
+    graphs = []
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        torch.compile(model, backend=lambda gm, _: graphs.append(gm) or gm)(*block_inputs())
+    assert graphs and not any("Sym" in each.print_readable(False) for each in graphs)
+
+
+def test_grad_mode_gets_a_reason_to_act_on():
+    with torch.enable_grad():
+        report = fx_fusion.explain(Block(), *block_inputs())
+    assert report.counts["norm_rope"] == 2
+    assert all("torch.no_grad()" in row.reason for row in report.sites if row.kind == "norm_rope")
+
+
+def test_the_model_runs_exactly_once():
+    def model(x, cos, sin, calls):
+        calls.append(torch.rand(()))
+        return norm_rope(x.mul_(2), cos, sin)
+
+    x, tables, calls = torch.ones(2, 6, 2, 16), blocks.tables(), []
+    torch.manual_seed(1)
+    with everywhere(strict=True, enabled=True):
+        assert fx_fusion.explain(model, x, *tables, calls=calls).counts["norm_rope"] == 1
+    drawn = [*calls, torch.rand(())]
+    torch.manual_seed(1)
+    assert drawn == [torch.rand(()), torch.rand(())] and x.eq(2).all()
+
+
+@pytest.mark.parametrize("layers", [1, pytest.param(40, marks=pytest.mark.slow)])
+def test_wan_14b_on_the_meta_device(layers):
+    import diffusers
+
+    with torch.device("meta"):
+        model = diffusers.WanTransformer3DModel(num_layers=layers).bfloat16()
+        latents, text = torch.empty(1, 16, 21, 90, 160), torch.empty(1, 512, 4096)
+        timestep = torch.empty(1)
+    report = fx_fusion.explain(model, latents.bfloat16(), timestep, text.bfloat16())
+    counts = {"norm_rope": 2 * layers, "norm_only": 2 * layers, "modulate": 2 * layers + 1}
+    assert report.counts == counts | {"rope_only": 0}
+    rotated = [row for row in report.sites if row.kind == "norm_rope"]
+    assert all(row.fused and row.shape == (1, 75600, 5120) for row in rotated), report
+    assert rotated[0].module == "blocks.0.attn1.norm_q"
