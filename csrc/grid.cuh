@@ -20,14 +20,15 @@ __device__ __forceinline__ void run_share(const i64* words, const i64* shares, u
   }
 }
 
-// Word kAt is the number of blocks in a round, and the shares follow it.
+// At word kAt is the number of blocks in a round, as a divisor, and the shares follow it.
 template <int kAt, class... Tasks>
 __device__ __forceinline__ void run_tasks(const i64* words) {
+  wait_for_earlier_kernels();
   if constexpr (sizeof...(Tasks) == 1) {
     (Tasks::run(words, blockIdx.x), ...);
   } else {
-    const u32 period = u32(words[kAt]);
-    run_share<Tasks...>(words, words + kAt + 1, blockIdx.x / period, blockIdx.x % period);
+    const Division round(blockIdx.x, words + kAt);
+    run_share<Tasks...>(words, words + kAt + 3, round.quotient, round.remainder);
   }
 }
 

@@ -51,6 +51,12 @@ struct Norm {
     team_sum<kTeam, Use>(sums);
   }
 
+  // The correction makes this as exact as a division, so that a constant row centres to zero.
+  static __device__ __forceinline__ float mean_of(float sum) {
+    const float mean = sum * (1.f / kCount);
+    return fmaf(fmaf(-mean, float(kCount), sum), 1.f / kCount, mean);
+  }
+
   template <class Tile>
   static __device__ __forceinline__ void apply(Tile& tile) {
     constexpr int N = kAcross ? 1 : Tile::kItems;
@@ -59,7 +65,7 @@ struct Norm {
       // Centring first keeps the variance accurate when the mean is large.
       sum<Mean>(tile, sums, [](float x) { return x; });
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] /= float(kCount);
+      for (int i = 0; i < N; ++i) sums[i] = mean_of(sums[i]);
       tile.for_each_value([&](float& x, int item, int, int) { x -= sums[item % N]; });
     }
     sum<Square>(tile, sums, [](float x) { return x * x; });

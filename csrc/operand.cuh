@@ -11,6 +11,17 @@ struct Arguments {
   i64 words[kCount];
 };
 
+// Divides a number below 2³¹ by a multiplication and a shift, which follow the divisor's own word.
+struct Division {
+  u32 quotient, remainder;
+
+  __device__ __forceinline__ Division(u32 number, const i64* divisor) {
+    const u32 high = u32(static_cast<unsigned long long>(number) * u32(divisor[1]) >> 32);
+    quotient = (high + number) >> u32(divisor[2]);
+    remainder = number - quotient * u32(divisor[0]);
+  }
+};
+
 // Stands for a part that a site does not have.
 struct Absent {};
 
@@ -34,15 +45,18 @@ struct Scalar {
 };
 
 // A strided tensor. Word kPointer is its address. From kAt on come an offset, three row strides
-// and the column stride, all in bytes. Every row starts at a multiple of kAlign.
-template <class T, int kPointer, int kAt, int kAlign, bool kDense, bool kVariesByItem>
+// and the column stride, all in bytes. Every row starts at a multiple of kAlign. Dimensions in
+// front of the last kRank are broadcast.
+template <class T, int kPointer, int kAt, int kRank, int kAlign, bool kDense, bool kVariesByItem>
 struct Operand {
   using Type = T;
   static constexpr bool kVaries = kVariesByItem;
 
   static __device__ __forceinline__ char* address(const Row& row) {
     const i64* at = row.words + kAt;
-    i64 offset = at[0] + row.first * at[1] + row.second * at[2];
+    i64 offset = at[0];
+    if constexpr (kRank >= 4) offset += row.first * at[1];
+    if constexpr (kRank >= 3) offset += row.second * at[2];
     if constexpr (kVaries) offset += row.item * at[3];
     return reinterpret_cast<char*>(row.words[kPointer]) + offset;
   }

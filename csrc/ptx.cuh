@@ -34,6 +34,13 @@ __device__ __forceinline__ void load_once(const void* from, u32* words) {
                : "l"(from));
 }
 
+// The launch may begin while the kernel before it still runs, so this precedes every access.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 #endif
 
 }  // namespace fx_fusion

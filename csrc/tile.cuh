@@ -9,8 +9,12 @@
 
 namespace fx_fusion {
 
-// From word kAt on: the sizes of the three leading dimensions, and the thread groups on the third.
-template <int kAt, int Threads, int Width, int Vector, int Lanes, int Chunks, int Items, int Half>
+// kEven promises that the items fill every thread group.
+//
+// From word kAt on: the second and third sizes, and as divisors the first size and the number of
+// thread groups along the third.
+template <int kAt, int Threads, int Width, int Vector, int Lanes, int Chunks, int Items, int Half,
+          bool kEven>
 struct Tile {
   static constexpr int kThreads = Threads, kWidth = Width, kVector = Vector, kLanes = Lanes;
   static constexpr int kChunks = Chunks, kItems = Items, kHalf = Half;
@@ -23,25 +27,27 @@ struct Tile {
 
   // The first dimension runs faster than the second, so that a batch shares a token's table in L2.
   __device__ __forceinline__ Tile(const i64* words, u32 block) {
-    const u32 firsts = u32(words[kAt]), seconds = u32(words[kAt + 1]), groups = u32(words[kAt + 3]);
-    const u32 unit = block * (kThreads / kLanes) + threadIdx.x / kLanes;
-    const u32 outer = unit / groups, second = outer / firsts;
-    lane = threadIdx.x % kLanes;
-    items = u32(words[kAt + 2]);
-    inside = second < seconds;
-    origin = {words, outer % firsts, inside ? second : 0, unit % groups * kItems};
+    constexpr int kUnits = kThreads / kLanes;
+    const u32 unit = kUnits == 1 ? block : block * kUnits + threadIdx.x / kLanes;
+    const Division group(unit, words + kAt + 5), outer(group.quotient, words + kAt + 2);
+    lane = kUnits == 1 ? threadIdx.x : threadIdx.x % kLanes;
+    items = u32(words[kAt + 1]);
+    inside = kUnits == 1 || outer.quotient < u32(words[kAt]);
+    origin = {words, outer.remainder, inside ? outer.quotient : 0, group.remainder * kItems};
   }
 
   // Threads past the edge keep running, for the shuffles and barriers. They get a valid position,
   // so that weights and tables need no guard.
   __device__ __forceinline__ Row row(int item) const {
     const u32 index = origin.item + item;
-    return {origin.words, origin.first, origin.second, index < items ? index : items - 1};
+    return {origin.words, origin.first, origin.second, has_index(item) ? index : items - 1};
   }
 
-  __device__ __forceinline__ bool has_item(int item) const {
-    return inside && origin.item + item < items;
+  __device__ __forceinline__ bool has_index(int item) const {
+    return kEven || origin.item + item < items;
   }
+
+  __device__ __forceinline__ bool has_item(int item) const { return inside && has_index(item); }
 
   __device__ __forceinline__ int start(int chunk) const {
     return (chunk / kSpan * kLanes + int(lane)) * kVector;

@@ -71,7 +71,7 @@ def test_kernels_run_and_are_as_accurate_as_inductor(name, record_property):
     assert report.counts == {kind: getattr(EXPECTED[name], kind) for kind in report.counts}
     assert all(row.fused for row in report.sites if row.kind in ("norm_rope", "modulate")), report
 
-    launches = [op for op in run_compiled(model, **inputs).ops if op != "linear_gelu"]
+    launches = [op for op in run_compiled(model, **inputs).ops if not op.startswith("linear")]
     ours, stock = torch.compile(model, backend="fx_fusion"), torch.compile(model)
     with everywhere():
         ours(**inputs)

@@ -99,7 +99,7 @@ def _work(piece: Heads[Strided]) -> Work:
     chunks = min(loads, span * -(-width // (vector * span * WARP)))
     items = _items(sizes[2], most=max(1, loads // chunks))
     across = piece.norm is not None and piece.norm.across_heads
-    return Work(tuple(sizes), width, vector, loads, items, half, across)
+    return Work(tuple(sizes), width, vector, loads, items, half, across, items_are_heads=True)
 
 
 def _items(heads: int, most: int) -> int:

@@ -17,12 +17,15 @@ from fx_fusion._runtime import nvrtc
 from fx_fusion._runtime.program import Launch
 from fx_fusion._torch import current_raw_stream
 
+_EARLY_LAUNCH_ARCH = 90  # as in `wait_for_earlier_kernels`
+
 
 class Launcher:
     """A launch that is ready but for its addresses. Several threads may call it at once."""
 
     def __init__(self, launch: Launch, device: int) -> None:
-        self._launch = launch
+        self._name = launch.name
+        self._config, self._stream = _configuration(launch, device), 0
         self._device = device
         self._context = _primary_context(device)
         self._function = _load(launch.source, launch.name, device)
@@ -40,20 +43,14 @@ class Launcher:
                 self._submit(pointers)
 
     def _submit(self, pointers: Sequence[int]) -> None:
-        launch, stream = self._launch, current_raw_stream(self._device)
+        stream = current_raw_stream(self._device)
         with self._lock:
+            if stream != self._stream:
+                self._config.hStream, self._stream = driver.CUstream(stream), stream
             self._fill(self._words, 0, *pointers)
-            (status,) = driver.cuLaunchKernel(
-                self._function,
-                *(launch.blocks, 1, 1),
-                *(launch.threads, 1, 1),
-                0,
-                stream,
-                self._parameters_at,
-                0,
-            )
+            (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._parameters_at, 0)
         if status:
-            raise RuntimeError(f"fx_fusion: launching {launch.name} failed with {status.name}")
+            raise RuntimeError(f"fx_fusion: launching {self._name} failed with {status.name}")
 
 
 def driver_version() -> str:
@@ -61,10 +58,26 @@ def driver_version() -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def _configuration(launch: Launch, device: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    if _arch(device) >= _EARLY_LAUNCH_ARCH:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
+
+
+def _arch(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 @functools.cache
 def _load(source: str, name: str, device: int) -> Any:
-    major, minor = torch.cuda.get_device_capability(device)
-    arch = 10 * major + minor
+    arch = _arch(device)
     if arch < nvrtc.OLDEST_ARCH:
         raise RuntimeError(f"fx_fusion: expected sm_{nvrtc.OLDEST_ARCH} or later, got sm_{arch}")
     image = nvrtc.build(source, arch)

@@ -52,6 +52,13 @@ def template(name: str, *arguments: str | int | bool) -> str:
     return f"{name}<{', '.join(spelled)}>"
 
 
+def _divisor(number: int) -> tuple[int, int, int]:
+    """The words of `Division` in `csrc/operand.cuh`."""
+    number = max(number, 1)
+    shift = (number - 1).bit_length()
+    return number, (((1 << shift) - number) << 32) // number + 1, shift
+
+
 class Program:
     """Each method returns the C++ type of one part of a task; see `csrc/operand.cuh`."""
 
@@ -64,9 +71,10 @@ class Program:
 
     def tile(self, tiling: Tiling) -> str:
         work = tiling.work
-        at = self._append(*work.sizes, tiling.groups)
+        first, *others = work.sizes
+        at = self._append(*others, *_divisor(first), *_divisor(tiling.groups))
         shape = (work.width, work.vector, tiling.lanes, tiling.chunks, tiling.items, work.half)
-        return self._alias("Tile", template("Tile", at, tiling.threads, *shape))
+        return self._alias("Tile", template("Tile", at, tiling.threads, *shape, tiling.is_even))
 
     def scalar(self, value: float | None) -> str:
         if value is None:
@@ -83,7 +91,8 @@ class Program:
         dense = step == tensor.dtype.itemsize
         alignment = alignment_of([tensor.alignment, offset, *rows])
         varies = rows[-1] != 0 if varies is None else varies
-        return template("Operand", _TYPES[tensor.dtype], tensor.slot, at, alignment, dense, varies)
+        layout = (len(tensor.shape), alignment, dense, varies)
+        return template("Operand", _TYPES[tensor.dtype], tensor.slot, at, *layout)
 
     def activation(self, tensor: Strided | None) -> str:
         """An operand that is taken to vary by item, so that one token needs no kernel of its own."""
@@ -127,7 +136,7 @@ class Program:
         rounds = max(
             (-(-n // share) for n, share in zip(counts, shares, strict=True) if n), default=0
         )
-        at = self._append(sum(shares))
+        at = self._append(*_divisor(sum(shares)))
         for share, count in zip(shares, counts, strict=True):
             self._append(share, count)
         name, threads = f"fx_fusion_{self._family}", tilings[0].threads

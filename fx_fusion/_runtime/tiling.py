@@ -21,6 +21,7 @@ class Work:
     items: int  # the rows that a thread should hold
     half: int = 0  # the distance between the channels of a rotate-half pair
     across: bool = False  # whether one norm spans all the items
+    items_are_heads: bool = False
 
     @property
     def span(self) -> int:
@@ -58,6 +59,12 @@ class Tiling:
     @property
     def team(self) -> int:
         return self.lanes * self.groups if self.work.across else self.lanes
+
+    @property
+    def is_even(self) -> bool:
+        """Whether no thread has an idle item. Where the items are tokens, that is never assumed."""
+        is_fixed = self.work.items_are_heads or (self.items == 1 and not self.work.across)
+        return is_fixed and self.groups * self.items == self.work.sizes[-1]
 
     @property
     def units(self) -> int:

@@ -27,6 +27,7 @@ inline double __hiloint2double(int high, int low) {
 // Declared here because <cmath> would take longer to parse than several kernels.
 extern "C" float sqrtf(float) noexcept;
 extern "C" float tanhf(float) noexcept;
+extern "C" float fmaf(float, float, float) noexcept;
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 
 namespace fx_fusion {
@@ -45,6 +46,8 @@ inline u32 pack_bfloats(float low, float high) {
   };
   return round(low) | round(high) << 16;
 }
+
+inline void wait_for_earlier_kernels() {}
 
 inline void load_once(const void* from, u32* words) {
   struct alignas(16) Vector {
