@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -25,20 +26,34 @@ def holds_statically(condition: sympy.Basic) -> bool:
     return shape_env._maybe_evaluate_static(condition) is sympy.true
 
 
-def pin(size: int | torch.SymInt) -> None:
-    """Guards a plain symbol on its present value, so that every size built on it is a number."""
-    if isinstance(size, torch.SymInt) and size.node.has_hint() and expression(size).is_Symbol:
-        int(size)
+def pin(symbol: sympy.Symbol) -> None:
+    """Guards a symbol on its present value, so that every size built on it is a number."""
+    shape_env, size = _shape_env(), example_size(symbol)
+    if size and symbol not in _promised_dynamic(shape_env):
+        shape_env.evaluate_expr(sympy.Eq(symbol, size))
+
+
+def _promised_dynamic(shape_env: Any) -> Iterator[sympy.Expr]:
+    """The symbols behind `mark_dynamic` and an export's `Dim`, on which a guard is an error."""
+    for tracked in shape_env.tracked_fakes or ():
+        constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for dim, constraint in enumerate(constraints):
+            size = tracked.fake.shape[dim]
+            if constraint and not constraint.warn_only and isinstance(size, torch.SymInt):
+                yield from expression(size).free_symbols
 
 
 def example_size(size: int | sympy.Expr) -> int:
     """The size in the call that is being compiled, or 0 if it depends on data."""
-    shape_env = _shape_env()
-    if isinstance(size, int) or shape_env is None:
-        return size if isinstance(size, int) else 0
-    known = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
-    size = size.xreplace(known)
+    if isinstance(size, int):
+        return size
+    size = size.xreplace(example_sizes())
     return int(size) if size.is_number else 0
+
+
+def example_sizes() -> dict[sympy.Symbol, sympy.Integer]:
+    shape_env = _shape_env()
+    return shape_env.backed_var_to_val if shape_env else {}
 
 
 def _shape_env() -> Any:

@@ -8,9 +8,9 @@ Before                                      After
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -30,7 +30,7 @@ from fx_fusion.patterns.residuals import (
     stored_nodes,
 )
 from fx_fusion.patterns.sites import Output, Part, Site, between, lost_rounding
-from fx_fusion.patterns.sizes import at_most
+from fx_fusion.patterns.sizes import Size, at_most
 from fx_fusion.patterns.views import Recipe
 
 _MOST_RESULTS = 3
@@ -43,6 +43,15 @@ class _Piece:
     roots: tuple[Node, ...]  # a modulation, or the norm itself, for each result
     rounded: frozenset[torch.dtype]
     residual: ResidualMatch | None
+    core: set[Node]
+
+    @property
+    def claims(self) -> tuple[Node, ...]:
+        """What no other site may compute."""
+        return (*self.roots, self.residual.total) if self.residual else self.roots
+
+
+_Pieces = list[tuple[Range, _Piece]]
 
 
 class AdaLNFinder:
@@ -96,7 +105,7 @@ class AdaLNFinder:
 
     def _describe(
         self, ends: list[Node], axes: tuple[Axis, ...], with_residual: bool
-    ) -> tuple[tuple[Axis, ...], list[tuple[Range, _Piece]]]:
+    ) -> tuple[tuple[Axis, ...], _Pieces]:
         """Parts the tokens into frames where that makes an operand smaller."""
         if not 2 <= len(axes) <= 4:
             raise Unproved("it has more than three dimensions in front of its channels")
@@ -123,11 +132,8 @@ class AdaLNFinder:
             trail = follow(Element(end, part.index), self._stops)
             part.cut_where(trail)
             element, modulation = trail.end.element, Modulation[Element]()
-            if (
-                element.node not in self._stops
-                or element.node in self._taken
-                or trail.end.sign != 1
-            ):
+            is_free = element.node in self._stops and element.node not in self._taken
+            if not is_free or trail.end.sign != 1:
                 raise Unproved
             roots.append(element.node)
             rounded |= trail.end.rounded
@@ -143,74 +149,79 @@ class AdaLNFinder:
             raise Unproved
 
         part.cut_where(follow(match.x))
-        residual = None
-        if with_residual:
-            with contextlib.suppress(Unproved):
-                residual = residual_at(match.x, part, self._norms, operands)
-        if residual and lost_rounding(
-            residual.chain[-1].rounded, nodes.dtype(residual.x.node), widest
-        ):
-            residual = None
-        if residual is None or residual.total in self._taken:
-            form = Rows(operands.activation(match.x, part.axes), match.norm, tuple(modulations))
-            return _Piece(form, element.node, tuple(roots), match.rounded | rounded, None)
-        form = Rows(residual.x, match.norm, tuple(modulations), residual.residual)
-        return _Piece(form, element.node, tuple(roots), match.rounded | rounded, residual)
+        residual = self._residual(match.x, part, operands) if with_residual else None
+        x = residual.x if residual else operands.activation(match.x, part.axes)
+        form = Rows(x, match.norm, tuple(modulations), residual.residual if residual else None)
+        core = {self._norms[element.node].node, *(residual.core if residual else ())}
+        return _Piece(form, element.node, tuple(roots), match.rounded | rounded, residual, core)
 
-    def _assemble(
-        self, ends: list[Node], axes: tuple[Axis, ...], pieces: list[tuple[Range, _Piece]]
-    ) -> Site:
-        shape = [axis.size for axis in axes]
+    def _residual(self, x: Element, part: Range, operands: Operands) -> ResidualMatch | None:
+        try:
+            match = residual_at(x, part, self._norms, operands)
+        except Unproved:
+            return None
+        narrows = lost_rounding(match.chain[-1].rounded, nodes.dtype(match.x.node), operands.dtype)
+        return None if narrows or match.total in self._taken else match
+
+    def _assemble(self, ends: list[Node], axes: tuple[Axis, ...], pieces: _Pieces) -> Site:
+        shape, dtypes = [axis.size for axis in axes], tuple(map(nodes.dtype, ends))
         leaves = [each.node for _, piece in pieces for each, _ in tensors_of(piece.form)]
-        outputs = list(self._stored_sums(pieces, shape, between(ends, leaves)))
-        stored_as = {nodes.dtype(output.node) for output in outputs}
-        for number, end in enumerate(ends, start=len(stored_as)):
+        outputs = list(_stored_sums(pieces, shape, between(ends, leaves)))
+        sum_dtype = _sum_dtype(outputs, pieces, dtypes)
+        for number, end in enumerate(ends, start=1 if sum_dtype else 0):
             recipe = Recipe(shape)
             recipe.reshape(nodes.shape(end))
             outputs.append(Output(end, number, tuple(recipe.ops)))
+
         parts = list(dict.fromkeys(each for _, piece in pieces for each in _parts(piece)))
-        if len(stored_as) > 1 or not parts:
+        if not parts or nodes.depends(leaves, [output.node for output in outputs]):
             raise Unproved
-        if nodes.depends(leaves, [output.node for output in outputs]):
+        form = AdaLN(tuple(_as_views(p.form, part.axes) for part, p in pieces), dtypes, sum_dtype)
+        core = frozenset(node for _, piece in pieces for node in piece.core)
+        self._taken.update(node for _, piece in pieces for node in piece.claims)
+        return Site(parts, form, outputs, core, _lost_rounding(pieces, sum_dtype, dtypes))
+
+
+def _stored_sums(pieces: _Pieces, shape: Sequence[Size], inner: set[Node]) -> Iterator[Output]:
+    """The nodes outside the site that the stored residual sum stands in for."""
+    stored = [stored_nodes(p.residual, part, inner) if p.residual else [] for part, p in pieces]
+    if not any(stored):
+        return
+    first = pieces[0][1].residual
+    if len(pieces) == 1 and first and is_cheaper_to_recompute(first, stored[0], inner):
+        return
+    for (part, piece), targets in zip(pieces, stored, strict=True):
+        if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):
             raise Unproved
+        for node in targets:
+            recipe = Recipe(shape)
+            recipe.slice(len(shape) - 2, part.start, part.axes[-2].size)
+            recipe.reshape(nodes.shape(node))
+            yield Output(node, 0, tuple(recipe.ops))
 
-        dtypes = tuple(nodes.dtype(end) for end in ends)
-        for _, piece in pieces:
-            # The norm will read the sum as stored, which must not be a rounding of our own.
-            spelled = piece.residual.chain[-1].rounded if piece.residual else frozenset()
-            own = nodes.dtype(piece.form.x.node)
-            if any(lost_rounding(stored_as - spelled, own, dtype) for dtype in dtypes):
-                raise Unproved
-        forms = tuple(_viewed(piece.form, part.axes) for part, piece in pieces)
-        site = Site(parts, AdaLN(forms, dtypes, next(iter(stored_as), None)), outputs)
-        for _, piece in pieces:
-            own = [nodes.dtype(piece.form.x.node), *stored_as]
-            for dtype in dtypes:
-                site.declined = site.declined or lost_rounding(piece.rounded, *own, dtype)
-            site.core |= {
-                self._norms[piece.norm].node,
-                *(piece.residual.core if piece.residual else ()),
-            }
-            self._taken |= {*piece.roots, *([piece.residual.total] if piece.residual else [])}
-        return site
 
-    def _stored_sums(
-        self, pieces: list[tuple[Range, _Piece]], shape: Sequence[Any], inner: set[Node]
-    ) -> Iterator[Output]:
-        stored = [stored_nodes(p.residual, part, inner) if p.residual else [] for part, p in pieces]
-        if not any(stored):
-            return
-        first = pieces[0][1].residual
-        if len(pieces) == 1 and first and is_cheaper_to_recompute(first, stored[0], inner):
-            return
-        for (part, piece), targets in zip(pieces, stored, strict=True):
-            if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):
-                raise Unproved
-            for node in targets:
-                recipe = Recipe(shape)
-                recipe.slice(len(shape) - 2, part.start, part.axes[-2].size)
-                recipe.reshape(nodes.shape(node))
-                yield Output(node, 0, tuple(recipe.ops))
+def _sum_dtype(
+    sums: list[Output], pieces: _Pieces, dtypes: Sequence[torch.dtype]
+) -> torch.dtype | None:
+    """The norm will read the sum as stored, which must not be a rounding of our own."""
+    stored = {nodes.dtype(output.node) for output in sums}
+    if len(stored) > 1:
+        raise Unproved
+    for _, piece in pieces:
+        added = stored - piece.residual.chain[-1].rounded if piece.residual else stored
+        if any(lost_rounding(added, nodes.dtype(piece.form.x.node), each) for each in dtypes):
+            raise Unproved
+    return next(iter(stored), None)
+
+
+def _lost_rounding(
+    pieces: _Pieces, sum_dtype: torch.dtype | None, dtypes: Sequence[torch.dtype]
+) -> str | None:
+    for (_, piece), dtype in itertools.product(pieces, dtypes):
+        own = nodes.dtype(piece.form.x.node), sum_dtype or dtype, dtype
+        if reason := lost_rounding(piece.rounded, *own):
+            return reason
+    return None
 
 
 def _parts(piece: _Piece) -> Iterator[Part]:
@@ -220,11 +231,11 @@ def _parts(piece: _Piece) -> Iterator[Part]:
         yield Part("residual_norm", piece.norm, nodes.shape(piece.norm))
 
 
-def _values(pieces: list[tuple[Range, _Piece]]) -> Any:
+def _values(pieces: _Pieces) -> Size:
     return sum(views.extent(each) for _, piece in pieces for each, _ in tensors_of(piece.form))
 
 
-def _viewed(form: Rows[Element], axes: Sequence[Axis]) -> Rows[views.View]:
+def _as_views(form: Rows[Element], axes: Sequence[Axis]) -> Rows[views.View]:
     return map_tensors(
         form, lambda each, field: views.view(each, axes, rank=len(axes) if field == "x" else 0)
     )

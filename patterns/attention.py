@@ -31,10 +31,9 @@ def is_qk_norm(node: Node, statistic: Statistic) -> bool:
 
 
 def _only_carries(node: Node) -> bool:
-    by_number = op(node) in (aten.mul, aten.div) and not nodes.is_tensor(node.args[1])
     is_collective = getattr(node.target, "namespace", "") == "_c10d_functional"
     caches = op(node) in (aten.index_put, aten.index_copy, aten.copy_)
-    return op(node) in nodes.MOVES or by_number or is_collective or caches
+    return op(node) in nodes.MOVES or nodes.scales(node) or is_collective or caches
 
 
 def _is_scores(node: Node) -> bool:
@@ -46,7 +45,12 @@ def _is_scores(node: Node) -> bool:
 
 def _in_heads(node: Node) -> bool:
     shape = nodes.shape(node)
-    if len(shape) == 4 and isinstance(shape[-1], int) and shape[-1] <= WIDEST_HEAD:
+    if (
+        nodes.is_real(node)
+        and len(shape) == 4
+        and isinstance(shape[-1], int)
+        and shape[-1] <= WIDEST_HEAD
+    ):
         return True
     users = [user for user in nodes.readers(node) if op(user) in (*nodes.RESHAPES, *nodes.COPIES)]
     return any(map(_in_heads, users))

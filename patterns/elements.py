@@ -65,9 +65,12 @@ class Trail:
         return next((step for step in self.steps if step.element == element), None)
 
 
-def follow(element: Element, stops: Container[Node] = ()) -> Trail:
+def follow(element: Element, stops: Container[Node] = (), *, past: Node | None = None) -> Trail:
+    """Goes back to a computation, or to one of `stops` other than `past`."""
     steps = [Step(element)]
-    while element.node not in stops and (rule := _RULES.get(op(element.node))):
+    while rule := _RULES.get(op(element.node)):
+        if element.node in stops and element.node is not past:
+            break
         node, sign, rounded = element.node, steps[-1].sign, steps[-1].rounded
         try:
             element = rule(element)
@@ -91,7 +94,7 @@ def _sign(element: Element) -> int:
 
 def _source(node: Node) -> Node:
     source = node.args[0]
-    if not isinstance(source, Node):
+    if not isinstance(source, Node) or not (nodes.is_tensor(source) or op(source) in nodes.SLICES):
         raise Unproved
     return source
 
@@ -140,6 +143,8 @@ def _complex(element: Element) -> Element:
 def _copy(element: Element) -> Element:
     source: Any = element.node.args[1]
     mine, theirs = nodes.value(element.node), nodes.value(source)
+    if not nodes.is_tensor(source) or theirs.dim() > mine.dim():
+        raise Unproved
     if mine.device != theirs.device or mine.is_complex() != theirs.is_complex():
         raise Unproved
     return element.operand(source)
@@ -171,6 +176,26 @@ def _flip(element: Element) -> Element:
             raise Unproved
         parts[dim] = Index(as_size(shape[dim] - 1 - parts[dim].offset))
     return Element(_source(node), flatten(parts, shape))
+
+
+def _roll(element: Element) -> Element:
+    """`roll` arrives as `x[..., (arange(size) + shift) % size]`."""
+    node, source = element.node, _source(element.node)
+    *skipped, positions = argument(node, "indices")
+    if any(skipped) or positions.target is not aten.fmod.Scalar:
+        raise Unproved
+    shifted, size = positions.args
+    if shifted.target is not aten.add.Tensor or op(shifted.args[0]) is not prims.iota:
+        raise Unproved
+    (count, shift), dim, shape = shifted.args, len(skipped), nodes.shape(source)
+    if (argument(count, "start"), argument(count, "step"), argument(shifted, "alpha")) != (0, 1, 1):
+        raise Unproved
+    if nodes.is_tensor(shift) or nodes.dtype(count) != torch.int64:
+        raise Unproved
+    if nodes.shape(node) != shape or as_size(size) != shape[dim] or not at_most(0, as_size(shift)):
+        raise Unproved
+    outer, along, inner = element.index.around(shape, dim)
+    return _at(source, dim, outer, (along + as_size(shift)).divide(shape[dim])[1], inner)
 
 
 def _at(source: Node, dim: int, outer: Index, along: Index, inner: Index) -> Element:
@@ -276,7 +301,8 @@ _RULES: dict[Any, Callable[[Element], Element]] = {
     aten.expand: lambda element: element.operand(_source(element.node)),
     aten.permute: _permute,
     aten.repeat: _repeat,
-    aten.flip: _flip,
+    prims.rev: _flip,
+    aten.index: _roll,
     aten.slice: _slice,
     aten.select: _slice,
     operator.getitem: _getitem,

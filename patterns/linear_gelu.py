@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Generic
 
 from torch.fx import Node
 
@@ -40,7 +40,7 @@ class LinearGelu(Form, Generic[T]):
 
 
 def linear_gelu_at(tanh: Node) -> Site | None:
-    if op(tanh) is not aten.tanh or not nodes.is_float(tanh) or nodes.value(tanh).is_complex():
+    if op(tanh) is not aten.tanh or not nodes.is_real(tanh) or nodes.numel(tanh) == 0:
         return None
     root: Node | None = tanh
     for _ in range(4):
@@ -58,25 +58,24 @@ def _site(tanh: Node, root: Node) -> Site:
     end = list(resting_places(root, joins=False))[-1][1]
     everywhere = Index.of(Axis("all", nodes.numel(root)))
     expansion, linears = Expansion(lambda _: True), set[Node]()
-    for node, wanted in ((tanh.args[0], _INSIDE), (end, _OUTSIDE)):
-        found = _powers(Element(node, everywhere), tanh, expansion, linears)  # type: ignore[arg-type]
+    for node, wanted in ((argument(tanh, "self"), _INSIDE), (end, _OUTSIDE)):
+        found = _powers(Element(node, everywhere), tanh, expansion, linears)
         if found.keys() != wanted.keys():
             raise Unproved
         if not all(math.isclose(found[key], wanted[key], rel_tol=1e-6) for key in wanted):
             raise Unproved
     linear, *others = linears
-    bias, x, weight = linear.args
+    bias, x, weight = (argument(linear, name) for name in ("self", "mat1", "mat2"))
     plain = argument(linear, "alpha") == argument(linear, "beta") == 1
-    if others or not plain or nodes.shape(bias) != nodes.shape(linear)[1:]:  # type: ignore[arg-type]
+    if others or not plain or nodes.shape(bias) != nodes.shape(linear)[1:]:
         raise Unproved
     if nodes.dtype(end) != nodes.dtype(linear) or nodes.numel(end) != nodes.numel(linear):
         raise Unproved
     recipe = Recipe(nodes.shape(linear))
     recipe.reshape(nodes.shape(end))
-    operands: Any = (bias, x, weight)
     return Site(
         [Part("linear_gelu", root, nodes.shape(root))],
-        LinearGelu(*(View(each, (), nodes.shape(each)) for each in operands)),
+        LinearGelu(*(View(each, (), nodes.shape(each)) for each in (bias, x, weight))),
         [Output(end, 0, tuple(recipe.ops))],
         frozenset({linear}),
         lost_rounding({*expansion.rounded, nodes.dtype(tanh)}, nodes.dtype(linear)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +16,7 @@ from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.operands import Operands
 from fx_fusion.patterns.polynomial import ARITHMETIC, Expansion
 
-_CARRIES = nodes.MOVES - nodes.JOINS - {aten.neg}
+_CARRIES = nodes.MOVES - {aten.cat, aten.select_scatter, aten.neg}
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,12 @@ class ModulationMatch:
     normed: Element
     modulation: Modulation[Element]
     rounded: frozenset[torch.dtype]
+    inner: frozenset[Node]
 
 
 def modulation_at(element: Element, norm: Node, operands: Operands) -> ModulationMatch:
     through = ARITHMETIC | _CARRIES
-    expansion = Expansion(opens=lambda node: nodes.feeds({norm}, node, through), stops={norm})
+    expansion = Expansion(lambda node: nodes.feeds({norm}, node, through, steps=20), stops={norm})
     scales, shifts, normed = [], [], set()
     for term in expansion.terms(element):
         own = [atom for atom in term.atoms if atom.node is norm]
@@ -46,34 +48,39 @@ def modulation_at(element: Element, norm: Node, operands: Operands) -> Modulatio
         scale = None
     if any(each and not each.terms for each in (scale, shift)):
         raise Unproved
-    return ModulationMatch(normed.pop(), Modulation(scale, shift), frozenset(expansion.rounded))
+    rounded, inner = frozenset(expansion.rounded), frozenset(expansion.opened - {element.node})
+    return ModulationMatch(normed.pop(), Modulation(scale, shift), rounded, inner)
 
 
 def find_modulations(norm: Node, width: int) -> tuple[list[Node], bool]:
     """The modulations of a norm, and whether anything else reads it."""
-    found: list[Node] = []
+    found: dict[Node, ModulationMatch] = {}
     is_read_plain = False
     for user in _next(norm):
-        best = None
-        node: Node | None = user
-        while node and op(node) in ARITHMETIC and (match := _match(node, norm, width)):
-            best, following = (node, *match), _next(node)
-            node = following[0] if len(following) == 1 else None
-        if best is None or not _is_conditioning(*best[1:]):
+        *_, last = None, *_ever_longer(user, norm, width)
+        if last and _is_conditioning(last[1].modulation, frame(nodes.shape(last[0]), width)):
+            found[last[0]] = last[1]
+        else:
             is_read_plain = True
-        elif best[0] not in found:
-            found.append(best[0])
-    return found, is_read_plain
+    # Written in place, a product and the sum after it both seem to read the norm.
+    inner = {node for match in found.values() for node in match.inner}
+    return [node for node in found if node not in inner], is_read_plain
+
+
+def _ever_longer(node: Node, norm: Node, width: int) -> Iterator[tuple[Node, ModulationMatch]]:
+    """`node` and its sole readers, for as long as each is a modulation."""
+    if op(node) in ARITHMETIC and (match := _match(node, norm, width)):
+        yield node, match
+        if len(following := _next(node)) == 1:
+            yield from _ever_longer(following[0], norm, width)
 
 
 def _next(node: Node) -> list[Node]:
     return nodes.consumers(node, lambda user: op(user) in _CARRIES)
 
 
-def _match(
-    node: Node, norm: Node, width: int
-) -> tuple[Modulation[Element], tuple[Axis, ...]] | None:
-    if not nodes.is_float(node) or nodes.value(node).is_complex() or 0 in nodes.shape(node):
+def _match(node: Node, norm: Node, width: int) -> ModulationMatch | None:
+    if not nodes.is_real(node) or 0 in nodes.shape(node):
         return None
     try:
         axes = frame(nodes.shape(node), width)
@@ -83,7 +90,7 @@ def _match(
         return None
     whole_rows = match.normed.index.step(axes[-1]) == 1
     is_broadcast = match.normed.index.axes != element.index.axes
-    return (match.modulation, axes) if whole_rows and not is_broadcast else None
+    return match if whole_rows and not is_broadcast else None
 
 
 def _is_conditioning(modulation: Modulation[Element], axes: tuple[Axis, ...]) -> bool:

@@ -20,9 +20,10 @@ SLICES = {aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbin
 JOINS = {aten.cat, aten.slice_scatter, aten.select_scatter}
 COMPLEX_VIEWS = {aten.view_as_real, aten.view_as_complex}
 COPIES = {aten.clone, aten.copy, prims.convert_element_type}
+SAME_VALUES = {*RESHAPES, *COPIES, aten.permute}  # each element is there once, before and after
 MOVES = {
     *RESHAPES, *SLICES, *JOINS, *COMPLEX_VIEWS, *COPIES,
-    aten.permute, aten.expand, aten.repeat, aten.flip, aten.neg, operator.getitem,
+    aten.permute, aten.expand, aten.repeat, prims.rev, aten.neg, operator.getitem,
 }  # fmt: skip
 _SIZE_QUERIES = {aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
 
@@ -39,7 +40,9 @@ def value(node: Node) -> Any:
 
 
 def is_tensor(node: object) -> bool:
-    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+    """Sparse and nested tensors do not count: they have no strides to follow."""
+    tensor = value(node) if isinstance(node, Node) else None
+    return isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
 
 
 def shape(node: Node) -> tuple[Size, ...]:
@@ -57,9 +60,14 @@ def dtype(node: Node) -> torch.dtype:
 
 
 def is_float(node: object) -> bool:
+    """Real or complex. Two packed 4-bit floats are no one number."""
     if not (isinstance(node, Node) and is_tensor(node)):
         return False
-    return dtype(node).is_floating_point and value(node).layout == torch.strided
+    return dtype(node).is_floating_point and dtype(node) != torch.float4_e2m1fn_x2
+
+
+def is_real(node: object) -> bool:
+    return isinstance(node, Node) and is_float(node) and not value(node).is_complex()
 
 
 @functools.cache
@@ -81,6 +89,11 @@ def is_elementwise(node: Node) -> bool:
     """Whether Inductor could compute the node inside a neighbour's kernel."""
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return tagged or op(node) in COPIES or op(node) in JOINS
+
+
+def scales(node: Node) -> bool:
+    """Whether the node multiplies or divides by a plain number."""
+    return op(node) in (aten.mul, aten.div) and not is_tensor(node.args[1])
 
 
 def reads_values(node: Node) -> bool:
@@ -113,14 +126,27 @@ def escapes(node: Node) -> bool:
     return any(each.op == "output" for each in consumers(node, is_view))
 
 
-def feeds(sources: Container[Node], node: Node, through: Container[Any], depth: int = 10) -> bool:
-    """Whether a short path of `through` ops leads from one of `sources` to `node`."""
+def nearby(node: Node, neighbours: Callable[[Node], Iterable[Node]], steps: int) -> set[Node]:
+    """What at most `steps` steps lead to. The bound keeps the pass linear in the graph's size."""
+    found: set[Node] = set()
     level = {node}
-    for _ in range(depth):
-        level = {source for each in level if op(each) in through for source in each.all_input_nodes}
-        if any(each in sources for each in level):
-            return True
-    return False
+    for _ in range(steps):
+        level = {each for last in level for each in neighbours(last)} - found
+        found |= level
+    return found
+
+
+def feeds(sources: Iterable[Node], node: Node, through: Container[Any], steps: int = 10) -> bool:
+    """Whether a short path of `through` ops leads from one of `sources` to `node`."""
+    found = nearby(node, lambda each: each.all_input_nodes if op(each) in through else (), steps)
+    return not found.isdisjoint(sources)
+
+
+def origins(node: Node, through: Container[Any]) -> Iterator[Node]:
+    """`node`, its first argument, and so on for as long as the ops are among `through`."""
+    yield node
+    if op(node) in through and isinstance(node.args[0], Node):
+        yield from origins(node.args[0], through)
 
 
 def ancestors(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:

@@ -21,7 +21,8 @@ from fx_fusion.patterns.statistics import Statistic, is_mean, reduction_of, stat
 Norms = dict[Node, Statistic]  # by the node that holds the finished norm
 
 _INSIDE_A_NORM = {*ARITHMETIC, *nodes.MOVES, aten.sum}
-_SAME_VALUES = {*nodes.RESHAPES, *nodes.COPIES, aten.permute, aten.expand}
+_FROM_ONE = nodes.MOVES - nodes.JOINS
+_SPREADS = {*nodes.SAME_VALUES, aten.expand}
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class NormMatch:
 
 
 def find_norms(graph: Graph) -> Norms:
-    statistics = (statistic_at(node) for node in graph.nodes if nodes.is_float(node))
+    statistics = (statistic_at(node) for node in graph.nodes if nodes.is_real(node))
     return {root: each for each in statistics if each for root in _roots(each.node, each)}
 
 
 def norm_at(element: Element, statistic: Statistic, operands: Operands) -> NormMatch:
     """Proves that `element` is a norm by `statistic`, over whole rows."""
-    inputs = {statistic.node, *_aliases(statistic.source)}
+    inputs = {statistic.node, *nodes.origins(statistic.source, _FROM_ONE)}
     expansion = Expansion(
         opens=lambda node: not reduction_of(node) and nodes.feeds(inputs, node, _INSIDE_A_NORM),
         stops={statistic.node},
@@ -90,12 +91,6 @@ def norm_at(element: Element, statistic: Statistic, operands: Operands) -> NormM
     return NormMatch(source, norm, frozenset(reduced), frozenset(rounded))
 
 
-def _aliases(node: Node) -> Iterator[Node]:
-    yield node
-    if op(node) in nodes.MOVES - nodes.JOINS and isinstance(node.args[0], Node):
-        yield from _aliases(node.args[0])
-
-
 def _without_x(term: Term, x: Element, rounded: set[torch.dtype]) -> Term | None:
     for atom in term.atoms:
         if not atom.inverse and (step := atom.trail.find(x)):
@@ -128,7 +123,7 @@ def _same(first: tuple[Atom, ...], second: tuple[Atom, ...]) -> bool:
 
 def _next_arithmetic(node: Node) -> list[Node]:
     """What reads the node's values, leaving out the graph's outputs."""
-    found = nodes.consumers(node, lambda user: op(user) in _SAME_VALUES)
+    found = nodes.consumers(node, lambda user: op(user) in _SPREADS)
     return [each for each in found if each.op != "output"]
 
 
@@ -155,10 +150,11 @@ def _with_more_affine(node: Node, statistic: Statistic) -> Node | None:
 
 
 def _is_norm(node: Node, statistic: Statistic) -> bool:
-    if not nodes.is_float(node) or nodes.numel(node) != nodes.numel(statistic.source):
+    if not nodes.is_real(node) or nodes.numel(node) != nodes.numel(statistic.source):
         return False
     axes = frame(nodes.shape(node))
-    dtypes = [nodes.dtype(each) for each in _aliases(statistic.source) if nodes.is_float(each)]
+    sources = filter(nodes.is_float, nodes.origins(statistic.source, _FROM_ONE))
+    dtypes = map(nodes.dtype, sources)
     operands = Operands(min(dtypes, key=lambda dtype: dtype.itemsize), axes[-1])
     try:
         norm = norm_at(Element(node, Index.over(axes)), statistic, operands).norm

@@ -116,11 +116,9 @@ class Operands:
     ) -> Coefficient[Element]:
         mask = cheapest(follow(mask).exact)
         alike = replace(chosen, terms=()) == replace(otherwise, terms=())
-        if (
-            not alike
-            or self.channel in mask.index.axes
-            or len(chosen.terms) != len(otherwise.terms)
-        ):
+        if not alike or len(chosen.terms) != len(otherwise.terms):
+            raise Unproved
+        if self.channel in mask.index.axes or nodes.dtype(mask.node) != torch.bool:
             raise Unproved
         terms: list[Element | Choice[Element]] = []
         for first, second in zip(chosen.terms, otherwise.terms, strict=True):
@@ -131,16 +129,15 @@ class Operands:
 
 
 def cheapest(elements: Sequence[Element]) -> Element:
-    """Of one value's elements, nearest first: one that is in memory anyway, or else the smallest."""
+    """Of one value's elements, nearest first: one that is in memory anyway, or the smallest."""
     usable = [each for each in elements if views.is_viewable(each)]
     if not usable:
         raise Unproved("an operand is no strided view")
     best = usable[-1]
     if nodes.is_elementwise(best.node):
         for each in reversed(usable):
-            if nodes.is_elementwise(each.node) and at_most(
-                _bytes(each.node) + 1, _bytes(best.node)
-            ):
+            is_smaller = at_most(_bytes(each.node) + 1, _bytes(best.node))
+            if is_smaller and nodes.is_elementwise(each.node):
                 best = each
     return best
 

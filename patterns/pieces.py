@@ -82,10 +82,16 @@ def resting_places(seed: Node, *, joins: bool = True) -> Iterator[tuple[Node | N
                 return
         if previous is None or casts or op(node) in nodes.JOINS:
             yield previous, node
-        user = nodes.sole_reader(node)
-        passes = {*nodes.RESHAPES, *nodes.COPIES, aten.permute, *(nodes.JOINS if joins else ())}
-        if user is None or op(user) not in passes or not nodes.is_float(user):
+        user = nodes.sole_reader(node) or _next_assignment(node)
+        if user is None or not nodes.is_real(user) or user.target is aten.view.dtype:
             return
-        if nodes.value(user).is_complex() or user.target is aten.view.dtype:
+        if not (op(user) in nodes.SAME_VALUES or (joins and op(user) in nodes.JOINS)):
             return
         previous, node = node, user
+
+
+def _next_assignment(node: Node) -> Node | None:
+    """In a series of writes to slices of one tensor, each state but the last is also sliced."""
+    others = [user for user in nodes.readers(node) if op(user) is not aten.slice]
+    is_series = op(node) is aten.slice_scatter and [*map(op, others)] == [aten.slice_scatter]
+    return others[0] if is_series and others[0].args[0] is node else None

@@ -15,7 +15,7 @@ from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Trail, follow
 from fx_fusion.patterns.index import Unproved
 from fx_fusion.patterns.nodes import aten, op, prims
-from fx_fusion.patterns.sizes import product
+from fx_fusion.patterns.sizes import as_size, product
 
 ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div, aten.reciprocal, aten.addcmul, prims.fma}
 _MOST_TERMS = 8
@@ -59,10 +59,11 @@ class Expansion:
     opened: set[Node] = field(default_factory=set)
 
     def terms(self, element: Element, depth: int = 0, is_factor: bool = False) -> list[Term]:
-        trail = follow(element, self.stops)
+        root = None if depth else element.node  # it is opened even if it is one of the stops
+        trail = follow(element, self.stops, past=root)
         node, sign = trail.end.element.node, trail.end.sign
         is_open = op(node) in ARITHMETIC or _sums_a_pair(node)
-        closed = node in self.stops or (is_factor and not self.opens_factors)
+        closed = (node in self.stops and node is not root) or (is_factor and not self.opens_factors)
         if closed or not is_open or not nodes.is_float(node) or not self.opens(node):
             return [Term(sign, (Atom(trail),))]
         if depth == _MOST_DEPTH:
@@ -79,14 +80,14 @@ class Expansion:
 
         def part(position: int, is_factor: bool = False) -> list[Term]:
             source = node.args[position]
-            if not isinstance(source, Node):
+            if not (isinstance(source, Node) and nodes.is_tensor(source)):
                 return [Term(_number(source))]
-            if not nodes.is_tensor(source) or nodes.value(source).is_complex() != is_complex:
+            if nodes.value(source).is_complex() != is_complex:
                 raise Unproved
             return self.terms(element.operand(source), depth, is_factor)
 
         is_complex = nodes.value(node).is_complex()
-        if is_complex and not all(isinstance(each, Node) for each in node.args):
+        if is_complex and not all(map(nodes.is_tensor, node.args)):
             raise Unproved
         if target is aten.sum:
             return [term for each in _summands(element) for term in self.terms(each, depth)]
@@ -96,7 +97,7 @@ class Expansion:
         if is_complex:
             return self._complex_product(element, depth)
         if target is aten.mul:
-            by_number = not isinstance(node.args[1], Node)
+            by_number = not nodes.is_tensor(node.args[1])
             return _times(part(0, not by_number), part(1, True))
         if target is aten.addcmul:
             products = _times(part(1, True), part(2, True))
@@ -126,6 +127,8 @@ class Expansion:
 
 
 def _number(value: Any) -> float:
+    if isinstance(value, Node) and isinstance(nodes.value(value), torch.SymInt):
+        value = as_size(value)  # a width that has been pinned
     if type(value) not in (int, float) or not math.isfinite(value):
         raise Unproved
     return value
@@ -135,7 +138,9 @@ def _sums_a_pair(node: Node) -> bool:
     if node.target is not aten.sum.dim_IntList or len(argument(node, "dim") or ()) != 1:
         return False
     source = nodes.value(argument(node, "self"))
-    return source.dim() > 0 and nodes.shape(argument(node, "self"))[_summed_dim(node)] == 2
+    if not nodes.is_float(argument(node, "self")) or source.dim() == 0:
+        return False
+    return nodes.shape(argument(node, "self"))[_summed_dim(node)] == 2
 
 
 def _summed_dim(node: Node) -> int:

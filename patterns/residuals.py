@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.norms import Norms, norm_at
 from fx_fusion.patterns.operands import ACTIVATION_DTYPES, Operands, cheapest
 from fx_fusion.patterns.pieces import Range
-from fx_fusion.patterns.polynomial import Expansion, Term
+from fx_fusion.patterns.polynomial import Atom, Expansion
 from fx_fusion.patterns.sites import lost_rounding
 from fx_fusion.patterns.sizes import at_most, product
 
@@ -60,10 +61,10 @@ def residual_at(element: Element, part: Range, norms: Norms, operands: Operands)
         lambda node: node is total.node or (op(node) is aten.mul and _is_read_once(node)), norms
     )
     terms = expansion.terms(total)
-    if len(terms) != 2:
+    if len(terms) != 2 or not all(term.atoms for term in terms):
         raise Unproved
     # The branch is the gated term, or else the later one: a matmul's output, which may be reused.
-    base, branch = sorted(terms, key=lambda term: (len(term.atoms), _fullness(term)))
+    base, branch = sorted(terms, key=lambda t: (len(t.atoms), _branch_likeness(t.atoms[0], ())))
     if len(base.atoms) != 1 or len(branch.atoms) > 1 + _MOST_GATES:
         raise Unproved
     if any(atom.inverse for atom in (*base.atoms, *branch.atoms)):
@@ -71,9 +72,7 @@ def residual_at(element: Element, part: Range, norms: Norms, operands: Operands)
 
     stored_as = min((nodes.dtype(s.element.node) for s in chain), key=lambda d: d.itemsize)
     operands = replace(operands, dtype=stored_as)
-    y = max(
-        branch.atoms, key=lambda atom: (len(atom.element.index.axes), _is_branch(atom.node, norms))
-    )
+    y = max(branch.atoms, key=lambda atom: _branch_likeness(atom, norms))
     gates = [a.trail.steps[0].element for a in branch.without(y).atoms]
     signs = product(atom.trail.end.sign for atom in branch.atoms)
     if branch.factor * signs != 1 or base.factor * base.atoms[0].trail.end.sign != 1:
@@ -110,8 +109,10 @@ def stored_nodes(match: ResidualMatch, part: Range, inner: Container[Node]) -> l
     dtypes = {_cast_dtype(user) for users in outside for user in users}
     step = match.chain[deepest]
     if len(dtypes) == 1 and None not in dtypes and sum(map(bool, outside)) == 1:
-        # Inductor drops a cast down and up again, so the norm may bypass the cast that all others use.
+        # Inductor drops a cast down and up again, so the norm may bypass the one that others use.
         stored = outside[deepest]
+        if sum(map(nodes.escapes, stored)) > 1:
+            raise Unproved  # two of the graph's results would become one tensor
     else:
         step = [s for s in follow(step.element).steps if not s.rounded and s.sign == 1][-1]
         stored = [step.element.node]
@@ -150,12 +151,9 @@ def _clamp(element: Element) -> tuple[Element, float] | None:
     if op(node) is not aten.clamp_max or op(inner) is not aten.clamp_min:
         return None
     low, high = argument(inner, "min"), argument(node, "max")
-    if (
-        not isinstance(high, int | float)
-        or low != -high
-        or high <= 0
-        or not nodes.sole_reader(inner)
-    ):
+    if not isinstance(high, int | float) or low != -high or not 0 < high < math.inf:
+        return None
+    if not (nodes.is_real(inner.args[0]) and nodes.sole_reader(inner)):
         return None
     return Element(inner.args[0], element.index), float(high)
 
@@ -172,13 +170,9 @@ def _is_read_once(node: Node) -> bool:
     return len(nodes.consumers(node, lambda user: op(user) in nodes.MOVES - nodes.JOINS)) == 1
 
 
-def _is_branch(node: Node, norms: Norms) -> tuple[bool, Any]:
-    is_computed = node in norms or not (nodes.is_elementwise(node) or node.op == "placeholder")
-    return is_computed and _is_read_once(node), node
-
-
-def _fullness(term: Term) -> Any:
-    if not term.atoms:
-        return (0,)
-    atom = term.atoms[0]
-    return len(atom.element.index.axes), _is_branch(atom.node, {})
+def _branch_likeness(atom: Atom, norms: Container[Node]) -> tuple[int, bool, bool, Node]:
+    """Orders atoms. The likeliest branch is a full tensor that a layer made for this sum alone."""
+    node = atom.node
+    is_stored = node in norms or not nodes.is_elementwise(node)
+    is_private = is_stored and node.op != "placeholder" and _is_read_once(node)
+    return len(atom.element.index.axes), is_private, is_stored, node

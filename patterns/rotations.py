@@ -7,7 +7,7 @@ through, so they are one case here. Nothing is assumed of the values in the tabl
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +17,7 @@ from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step
 from fx_fusion.patterns.forms import Rotation
-from fx_fusion.patterns.index import Axis, Index, Unproved, frame
+from fx_fusion.patterns.index import Axis, Fold, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.operands import Operands, cheapest
 from fx_fusion.patterns.polynomial import Atom, Expansion, Term
@@ -38,7 +38,7 @@ class Pairing:
 
 @dataclass(frozen=True)
 class Table:
-    """An element over the axes `pair` and `ENTRY`, whose two entries may lie the other way round."""
+    """An element over the axes `pair` and `ENTRY`. The two entries may lie the other way round."""
 
     element: Element
     pair: Axis
@@ -62,12 +62,12 @@ class NearMiss(Unproved):
 
 
 def find_rotations(
-    graph: Graph, norms: Container[Node]
+    graph: Graph, norms: Iterable[Node]
 ) -> tuple[dict[Node, Pairing], dict[Node, NearMiss]]:
     """The first node that holds each whole rotation, and why other candidates hold none."""
     found: dict[Node, Pairing] = {}
     misses: dict[Node, NearMiss] = {}
-    stops = _Either(norms, found)
+    stops = set(norms)
     for node in graph.nodes:
         for pairing in _pairings(node):
             try:
@@ -82,6 +82,7 @@ def find_rotations(
                 continue
             else:
                 found[node] = pairing
+                stops.add(node)
                 break
     return found, misses
 
@@ -92,7 +93,7 @@ def rotation_at(
     """Proves that `element` is a rotation along all of `channel`."""
     pair = Axis("pair", channel.size // 2)
     spacing, distance = (2, 1) if interleaved else (1, pair.size)
-    expansion = Expansion(lambda _: True, _Except(stops, element.node), opens_factors=False)
+    expansion = Expansion(lambda _: True, stops, opens_factors=False)
     results = []
     for half in (0, 1):
         position = Index.of(pair) * spacing + half * distance
@@ -110,6 +111,8 @@ def rotation_at(
     (t00, t01), (t10, t11) = best.tables
     cos, cos_signs = _table(t00, t11, pair, operands)
     sin, sin_signs = _table(t01, t10, pair, operands)
+    if interleaved:  # a table that repeats every so many pairs tells the size of a head
+        operands.folds += [Fold(channel, 2 * f.inner) for f in operands.folds if f.axis == pair]
     signs = (cos_signs[0], *sin_signs, cos_signs[1])
     start = best.a.substitute(pair, Index())
     x = Element(start.node, start.index + Index.of(channel) * best.channel_step)
@@ -129,26 +132,8 @@ class _Reading:
     rounded: set[torch.dtype]
 
 
-@dataclass(frozen=True)
-class _Either:
-    first: Container[Node]
-    second: Container[Node]
-
-    def __contains__(self, node: object) -> bool:
-        return node in self.first or node in self.second
-
-
-@dataclass(frozen=True)
-class _Except:
-    nodes: Container[Node]
-    exception: Node
-
-    def __contains__(self, node: object) -> bool:
-        return node is not self.exception and node in self.nodes
-
-
 def _pairings(node: Node) -> Iterator[Pairing]:
-    if op(node) not in _ENDS or not nodes.is_float(node) or nodes.value(node).is_complex():
+    if op(node) not in _ENDS or not nodes.is_real(node):
         return
     shape = nodes.shape(node)
     if len(shape) < 2 or 0 in shape:
@@ -161,11 +146,11 @@ def _pairings(node: Node) -> Iterator[Pairing]:
     if op(node) in (aten.cat, aten.slice_scatter) and argument(node, "dim") in (-1, len(shape) - 1):
         # The second half of a partial rotation may land beside channels that are passed through.
         part = argument(node, "tensors")[0] if op(node) is aten.cat else argument(node, "src")
-        widths.append((shape[-1], 2 * nodes.shape(part)[-1]))
+        widths += [(shape[-1], 2 * half) for half in nodes.shape(part)[-1:]]
     for width, rotary in dict.fromkeys(widths):
-        if isinstance(width, int) and isinstance(rotary, int) and 0 < rotary <= width:
-            if rotary % 2 == width % 2 == 0:
-                yield from (Pairing(width, rotary, interleaved) for interleaved in (True, False))
+        is_static = isinstance(width, int) and isinstance(rotary, int)
+        if is_static and 0 < rotary <= width and rotary % 2 == width % 2 == 0:
+            yield from (Pairing(width, rotary, interleaved) for interleaved in (True, False))
 
 
 def _two_products(terms: list[Term]) -> list[Term]:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import argument, pin
+from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.index import Axis, Index, flatten, frame
+from fx_fusion.patterns.index import Index, flatten, frame
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.sizes import as_size
 
 
 def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if op(node) is aten.cat:
+        if op(node) is aten.cat and nodes.is_float(node) and nodes.numel(node) != 0:
             _rejoin(node)
-        elif op(node) in (aten.neg, aten.sub, aten.view_as_complex):
-            _pin_halved_width(node)
         if nodes.is_float(node):
             _share_casts(node)
 
@@ -28,11 +24,13 @@ def simplify(graph: Graph) -> None:
 def _rejoin(cat: Node) -> None:
     """`cat(split(x))` is a copy of `x`. Inductor drops the copy where that is safe."""
     shape, parts = nodes.shape(cat), argument(cat, "tensors")
-    if not all(nodes.is_view(part) and len(nodes.shape(part)) == len(shape) for part in parts):
+    if not all(nodes.is_view(part) and nodes.numel(part) != 0 for part in parts):
+        return
+    if any(nodes.value(part).dtype != nodes.value(cat).dtype for part in parts):
         return
     dim, start, sources = argument(cat, "dim") % nodes.value(cat).dim(), 0, None
     for part in parts:
-        axes: list[Axis] = list(frame(nodes.shape(part)))
+        axes = frame(nodes.shape(part))
         placed = [Index.of(axis) + (start if at == dim else 0) for at, axis in enumerate(axes)]
         exact = follow(Element(part, Index.over(axes))).exact
         here = [each.node for each in exact if each.index == flatten(placed, shape)]
@@ -70,22 +68,3 @@ def _share_casts(node: Node) -> None:
             if kept is not cast and not (nodes.escapes(cast) or nodes.escapes(kept)):
                 cast.replace_all_uses_with(kept)
                 node.graph.erase_node(cast)
-
-
-def _pin_halved_width(node: Node) -> None:
-    """Makes a symbolic head size a number, where its halves go on to be mixed as in a rotation."""
-    level: Any = node.all_input_nodes
-    for _ in range(5):
-        level = [each for each in level if op(each) in nodes.MOVES or op(each) is aten.mul]
-        for each in level:
-            source = each.all_input_nodes[0]
-            if nodes.is_tensor(each) and nodes.is_tensor(source) and nodes.value(source).dim() >= 3:
-                width = nodes.value(source).shape[-1]
-                if isinstance(width, torch.SymInt) and _is_halved(each, width):
-                    pin(width)
-        level = [source for each in level for source in each.all_input_nodes]
-
-
-def _is_halved(node: Node, width: torch.SymInt) -> bool:
-    halves = as_size(width // 2), as_size(width - width // 2), as_size((width + 1) // 2)
-    return any(size in halves for size in nodes.shape(node)[-2:])

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch.fx import Node
 
-from fx_fusion.patterns._torch import expression, holds_statically
+from fx_fusion.patterns._torch import example_sizes, expression, holds_statically
 
 # An int, or an expanded sympy expression. Unlike SymInts, these compare without adding guards.
 Size: TypeAlias = Any
+
+_in_example = ContextVar("in_example", default=False)
 
 
 def as_size(value: Any) -> Size:
@@ -22,7 +26,19 @@ def as_size(value: Any) -> Size:
         value = value.meta["val"]
     if isinstance(value, torch.SymInt):
         value = expression(value)
-    return value if isinstance(value, int) else _expanded(value)
+    if isinstance(value, int):
+        return value
+    return _expanded(value.xreplace(example_sizes()) if _in_example.get() else value)
+
+
+@contextlib.contextmanager
+def as_in_the_example() -> Iterator[None]:
+    """Reads each symbol as its value in the call being compiled. This proves nothing."""
+    token = _in_example.set(True)
+    try:
+        yield
+    finally:
+        _in_example.reset(token)
 
 
 def times(first: Size, second: Size) -> Size:

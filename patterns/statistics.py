@@ -11,13 +11,15 @@ import torch
 from torch.fx import Node
 
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import argument, pin
+from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, follow
 from fx_fusion.patterns.forms import NormKind
 from fx_fusion.patterns.index import Axis, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op
-from fx_fusion.patterns.polynomial import Atom, Expansion, Term
+from fx_fusion.patterns.polynomial import Expansion, Term
 from fx_fusion.patterns.sizes import product
+
+_REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean}
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ def reduction_of(node: Node) -> Reduction | None:
     """`node` as a reduction over the last dimensions. A symbolic width gives None."""
     call: Any = node.args[0] if op(node) is operator.getitem else node
     is_variance = op(node) is aten.var or (op(call) is aten.var_mean and node.args[1] == 0)
-    if op(call) not in (aten.sum, aten.mean, aten.var, aten.var_mean):
+    if op(call) not in _REDUCTIONS:
         return None
     source, dims = argument(call, "self"), argument(call, "dim")
-    if not dims or not nodes.is_float(source) or nodes.value(source).is_complex():
+    if not dims or not nodes.is_real(source):
         return None
     rank = nodes.value(source).dim()
     if not rank or sorted(dim % rank for dim in dims) != list(range(rank - len(dims), rank)):
@@ -135,21 +137,11 @@ def _radicand(root: Node, rounded: set[torch.dtype]) -> tuple[Term, list[Term]]:
     terms = expansion.terms(Element(inner, everywhere))
     for term in terms:
         if len(term.atoms) == 1 and not (atom := term.atoms[0]).inverse:
-            _pin_width(atom)
             aligned = atom.element.index == everywhere and reduction_of(atom.node)
             if aligned:
                 rounded |= {*expansion.rounded, *atom.trail.end.rounded, nodes.dtype(atom.node)}
                 return term, [other for other in terms if other is not term]
     raise Unproved
-
-
-def _pin_width(atom: Atom) -> None:
-    """A kernel is built for one width anyway, so the graph may as well be."""
-    call: Any = atom.node.args[0] if op(atom.node) is operator.getitem else atom.node
-    if op(call) in (aten.sum, aten.mean, aten.var, aten.var_mean):
-        source = nodes.value(argument(call, "self"))
-        if list(argument(call, "dim") or ()) in ([-1], [source.dim() - 1]):
-            pin(source.shape[-1])
 
 
 def _eps(term: Term, k: float) -> float | Element:
@@ -176,12 +168,12 @@ def _squares(total: Term, rounded: set[torch.dtype]) -> tuple[Node, int, float, 
     square = _unmoved(found.source, rounded)
     rounded.add(nodes.dtype(square))
     base: Any = square.args[0] if square.args else None
-    if op(square) is aten.mul and nodes.is_tensor(square.args[1]):
+    if op(square) is aten.mul and all(map(nodes.is_real, square.args)):
         is_square = _unmoved(base) is _unmoved(square.args[1])
         is_square &= nodes.shape(base) == nodes.shape(square)
     else:
         is_square = _exponent(square) == 2
-    if not is_square or not nodes.is_float(base):
+    if not is_square or not nodes.is_real(base):
         raise Unproved
     centre = _centred(base, found.width, rounded)
     return centre or base, found.width, weight, centre is not None
@@ -193,9 +185,9 @@ def _centred(base: Node, width: int, rounded: set[torch.dtype]) -> Node | None:
     if op(difference) is not aten.sub or argument(difference, "alpha") != 1:
         return None
     x, mean = argument(difference, "self"), argument(difference, "other")
-    if not (nodes.is_float(x) and nodes.is_float(mean)) or nodes.shape(x) != nodes.shape(
-        difference
-    ):
+    if not (nodes.is_real(x) and nodes.is_real(mean)):
+        return None
+    if nodes.shape(x) != nodes.shape(difference):
         return None
     expansion = Expansion(opens=lambda node: op(node) is not aten.sum)
     try:
@@ -204,9 +196,8 @@ def _centred(base: Node, width: int, rounded: set[torch.dtype]) -> Node | None:
         terms = expansion.terms(here.operand(mean))
     except Unproved:
         return None
-    if len(terms) != 1 or not is_mean(
-        terms[0], here.operand(x), Index.over(rows), Index.of(channel)
-    ):
+    row, within = Index.over(rows), Index.of(channel)
+    if len(terms) != 1 or not is_mean(terms[0], here.operand(x), row, within):
         return None
     atom = terms[0].atoms[0]
     rounded |= {*expansion.rounded, *atom.trail.end.rounded}
@@ -218,9 +209,7 @@ def _unmoved(node: Any, rounded: set[torch.dtype] | None = None) -> Node:
     """`node` before reshapes and casts. Without `rounded` to note them in, only exact casts."""
     while op(node) in (*nodes.RESHAPES, aten.clone, nodes.prims.convert_element_type):
         source = node.args[0]
-        if not nodes.is_float(source) or node.target is aten.view.dtype:
-            break
-        if nodes.value(source).is_complex():
+        if not nodes.is_real(source) or node.target is aten.view.dtype:
             break
         if not nodes.covers(nodes.dtype(node), nodes.dtype(source)):
             if rounded is None:

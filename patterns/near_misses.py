@@ -1,0 +1,54 @@
+"""Says why the arithmetic behind a norm, which mixes its channels, is no rotation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import argument
+from fx_fusion.patterns.nodes import aten, op
+from fx_fusion.patterns.rotations import NearMiss
+from fx_fusion.patterns.sizes import at_most, product
+
+_NO_PAIRS = (
+    "its channels are mixed, but not in pairs of neighbours or of channels that are half of the "
+    "rotated width apart"
+)
+
+
+def near_miss(norm: Node, width: int, misses: dict[Node, NearMiss]) -> str | None:
+    """The reason, if products of different channels of `norm` are added up."""
+    if not any(_parts_channels(node, width) for node in _moved(norm)):
+        return None
+    products = [n for n in nodes.consumers(norm, _moves) if op(n) in (aten.mul, aten.addcmul)]
+    sums = Counter(
+        user
+        for each in products
+        for user in nodes.consumers(each, lambda node: _moves(node) or nodes.scales(node))
+        if op(user) in (aten.add, aten.sub)
+    )
+    mixed = [node for node, count in sums.items() if count > 1]
+    if not mixed:
+        return None
+    found = [misses[node] for each in mixed for node in _moved(each) if node in misses]
+    return f"almost a rotation: {max(found, key=lambda miss: miss.rank, default=_NO_PAIRS)}"
+
+
+def _parts_channels(node: Node, width: int) -> bool:
+    if op(node) not in nodes.SLICES:
+        return False
+    source = argument(node, "self")
+    dim = argument(node, "dim") % nodes.value(source).dim()
+    return at_most(product(nodes.shape(source)[dim + 1 :]) + 1, width)
+
+
+def _moves(node: Node) -> bool:
+    return op(node) in nodes.MOVES
+
+
+def _moved(node: Node) -> Iterator[Node]:
+    """`node`, and the nodes that it is moved into."""
+    return nodes.ancestors([node], lambda each: filter(_moves, each.users))

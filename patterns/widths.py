@@ -1,0 +1,47 @@
+"""Turns the symbolic head sizes and row widths of sites into numbers.
+
+A kernel is built for one width, so the graph may as well be. In a model the weights see to that,
+but under `dynamic=True` nothing fixes the widths of a bare function. A guard could cost a
+recompilation, so only the widths of real sites get one: a norm over time keeps its symbol.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from torch.fx import Graph, Node
+
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import example_size, pin
+from fx_fusion.patterns.nodes import op
+from fx_fusion.patterns.polynomial import ARITHMETIC
+from fx_fusion.patterns.sites import Site, between
+from fx_fusion.patterns.sizes import Size, as_in_the_example
+
+
+def pin_widths(graph: Graph, find_sites: Callable[[Graph], list[Site]]) -> None:
+    if not any(_width_symbols(node) for node in graph.nodes if op(node) in ARITHMETIC):
+        return
+    with as_in_the_example():
+        sites = [site for site in find_sites(graph) if not site.declined]
+    for site in sites:
+        if any(part.kind != "linear_gelu" for part in site.parts):
+            for node in _channels_last(site):
+                for symbol in _width_symbols(node):
+                    pin(symbol)
+
+
+def _channels_last(site: Site) -> Iterator[Node]:
+    for node in sorted(between(site.replaced, site.leaves)):
+        if op(node) in ARITHMETIC:
+            yield from (node, *node.all_input_nodes)
+
+
+def _width_symbols(node: Node) -> set[Size]:
+    """Those of the last dimension, and of the one before it where the last holds a pair."""
+    found: set[Size] = set()
+    for size in reversed(nodes.shape(node)[-3:] if nodes.is_float(node) else ()):
+        found |= set() if isinstance(size, int) else size.free_symbols
+        if example_size(size) != 2:
+            break
+    return found
