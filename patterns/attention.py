@@ -45,12 +45,7 @@ def _is_scores(node: Node) -> bool:
 
 def _in_heads(node: Node) -> bool:
     shape = nodes.shape(node)
-    if (
-        nodes.is_real(node)
-        and len(shape) == 4
-        and isinstance(shape[-1], int)
-        and shape[-1] <= WIDEST_HEAD
-    ):
+    if len(shape) == 4 and isinstance(shape[-1], int) and shape[-1] <= WIDEST_HEAD:
         return True
     users = [user for user in nodes.readers(node) if op(user) in (*nodes.RESHAPES, *nodes.COPIES)]
     return any(map(_in_heads, users))

@@ -57,7 +57,7 @@ class Rewritten:
         return [str(n.target) for n in calls if nodes.reads_values(n) and not nodes.is_view(n)]
 
 
-def rewritten(function, *args, dynamic=False, **kwargs):
+def rewritten(function, *args, dynamic=False, fullgraph=True, **kwargs):
     result = Rewritten()
 
     def inner_compile(module, inputs, **context):
@@ -82,7 +82,7 @@ def rewritten(function, *args, dynamic=False, **kwargs):
 
     torch._dynamo.reset()
     with everywhere(), torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
-        compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+        compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
         result.output = compiled(*args, **kwargs)
     return result
 
