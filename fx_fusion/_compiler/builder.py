@@ -32,7 +32,7 @@ class Builder:
         self._shared: dict[Any, Node] = {}
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        args = tuple(map(self._argument, args))
+        args = tuple(map(self.argument, args))
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update(
@@ -58,10 +58,10 @@ class Builder:
             node = self.shared(target, node, *args)
         return node
 
-    def _argument(self, value: Any) -> Any:
+    def argument(self, value: Any) -> Any:
         """Symbolic sizes become nodes: Inductor cannot take them as constants."""
         if isinstance(value, list | tuple):
-            return [self._argument(each) for each in value]
+            return [self.argument(each) for each in value]
         if not isinstance(value, sympy.Expr):
             return value
         if value.is_Integer:
