@@ -30,7 +30,7 @@ from fx_fusion.patterns.residuals import (
     stored_nodes,
 )
 from fx_fusion.patterns.sites import Output, Part, Site, between, lost_rounding
-from fx_fusion.patterns.sizes import Size, at_most
+from fx_fusion.patterns.sizes import Size, at_most, product
 from fx_fusion.patterns.views import Recipe
 
 _MOST_RESULTS = 3
@@ -94,10 +94,11 @@ class AdaLNFinder:
         if any(nodes.shape(end) != nodes.shape(ends[0]) for end in ends):
             raise Unproved
         axes = frame(nodes.shape(ends[0]), self._norms[norm].width)
-        if len(axes) < 2:
-            axes = frame([1, axes[0].size])
-        if len(axes) > 4:
-            axes = frame([axis.size for axis in axes if axis.size != 1])
+        sizes = [axis.size for axis in axes]
+        if len(sizes) < 2:
+            axes = frame([1, *sizes])
+        elif len(sizes) > 4:  # a grid of tokens
+            axes = frame([*sizes[:2], product(sizes[2:-1]), sizes[-1]])
         try:
             return self._assemble(ends, *self._describe(ends, axes, with_residual=True))
         except Unproved:

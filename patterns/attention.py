@@ -32,8 +32,8 @@ def is_qk_norm(node: Node, statistic: Statistic) -> bool:
 
 def _only_carries(node: Node) -> bool:
     is_collective = getattr(node.target, "namespace", "") == "_c10d_functional"
-    caches = op(node) in (aten.index_put, aten.index_copy, aten.copy_)
-    return op(node) in nodes.MOVES or nodes.scales(node) or is_collective or caches
+    indexes = op(node) in (aten.index, aten.index_put, aten.index_copy, aten.copy_)
+    return op(node) in nodes.MOVES or nodes.scales(node) or is_collective or indexes
 
 
 def _is_scores(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -33,9 +34,18 @@ class Element:
         padded = (1,) * (len(own) - len(theirs)) + theirs
         if padded == own:
             return Element(source, self.index)
-        parts = zip(self.index.unflatten(own), padded, strict=True)
-        kept = [Index() if size == 1 else part for part, size in parts]
-        return Element(source, flatten(kept, padded))
+        if any(other not in (1, size) for size, other in zip(own, padded, strict=True)):
+            # Equal sizes that are spelled differently: each tensor is indexed by its own.
+            parts = zip(self.index.unflatten(own), padded, strict=True)
+            return Element(source, flatten([Index() if n == 1 else at for at, n in parts], padded))
+        # Neighbouring dimensions that are all broadcast, or all not, may share an axis.
+        dims = [(size, other != 1) for size, other in zip(own, padded, strict=True) if size != 1]
+        runs = itertools.groupby(dims, key=operator.itemgetter(1))
+        merged = [(product(size for size, _ in run), is_kept) for is_kept, run in runs]
+        index, places = Index(), self.index.unflatten([size for size, _ in merged])
+        for part, (size, is_kept) in zip(places, merged, strict=True):
+            index = index * size + part if is_kept else index
+        return Element(source, index)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.operands import Operands
 from fx_fusion.patterns.polynomial import ARITHMETIC, Expansion
 
-_CARRIES = nodes.MOVES - {aten.cat, aten.select_scatter, aten.neg}
+_CARRIES = nodes.MOVES - {aten.cat, aten.select_scatter}
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ Norms = dict[Node, Statistic]  # by the node that holds the finished norm
 
 _INSIDE_A_NORM = {*ARITHMETIC, *nodes.MOVES, aten.sum}
 _FROM_ONE = nodes.MOVES - nodes.JOINS
-_SPREADS = {*nodes.SAME_VALUES, aten.expand}
+_SPREADS = {*nodes.SAME_VALUES, aten.expand, aten.neg}
 
 
 @dataclass(frozen=True)

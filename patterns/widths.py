@@ -7,6 +7,7 @@ recompilation, so only the widths of real sites get one: a norm over time keeps 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 
 from torch.fx import Graph, Node
@@ -25,16 +26,22 @@ def pin_widths(graph: Graph, find_sites: Callable[[Graph], list[Site]]) -> None:
     with as_in_the_example():
         sites = [site for site in find_sites(graph) if not site.declined]
     for site in sites:
-        if any(part.kind != "linear_gelu" for part in site.parts):
-            for node in _channels_last(site):
-                for symbol in _width_symbols(node):
-                    pin(symbol)
+        if all(part.kind != "linear_gelu" for part in site.parts):
+            for symbol in sorted(set(_fixed_by(site)), key=str):
+                pin(symbol)
 
 
-def _channels_last(site: Site) -> Iterator[Node]:
-    for node in sorted(between(site.replaced, site.leaves)):
+def _fixed_by(site: Site) -> Iterator[Size]:
+    for node in between(site.replaced, site.leaves):
         if op(node) in ARITHMETIC:
-            yield from (node, *node.all_input_nodes)
+            for each in (node, *node.all_input_nodes):
+                yield from _width_symbols(each)
+        elif node in site.replaced:
+            yield from _width_symbols(node)
+        for size in nodes.shape(node) if nodes.is_float(node) else ():
+            is_one_chunk = op(node) is operator.getitem and example_size(size) == 1
+            if is_one_chunk and not isinstance(size, int):
+                yield from size.free_symbols  # the number of rows in a table of scales and shifts
 
 
 def _width_symbols(node: Node) -> set[Size]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from fx_fusion import _library
 from fx_fusion._compiler import inductor
@@ -17,9 +17,11 @@ from fx_fusion._compiler.builder import Builder, make_room, refresh_views
 from fx_fusion._library import codec
 from fx_fusion._library.codec import Name
 from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import example_size
 from fx_fusion.patterns.forms import AdaLN, NormRope, map_tensors
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten
+from fx_fusion.patterns.recognise import live_nodes
 from fx_fusion.patterns.sites import Site
 from fx_fusion.patterns.sizes import as_size
 from fx_fusion.patterns.views import View
@@ -41,6 +43,8 @@ def rewrite(graph: Graph, sites: Sequence[Site]) -> dict[Site, Node]:
                 calls[site] = call
             else:
                 site.declined = "one of its operands is computed from one of its results"
+    if calls:
+        rewriter.release_size_queries()
     return calls
 
 
@@ -77,6 +81,12 @@ def _merged(group: list[Site]) -> Site:
     return Site([part for site in group for part in site.parts], form, outputs)
 
 
+def _substitute(node: Node, value: Node | int) -> None:
+    for user in list(node.users):
+        given = user.args, user.kwargs
+        user.args, user.kwargs = map_arg(given, lambda each: value if each is node else each)
+
+
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._build = Builder(graph)
@@ -106,6 +116,16 @@ class _Rewriter:
             output.node.replace_all_uses_with(successor)
             refresh_views(successor)
         return call
+
+    def release_size_queries(self) -> None:
+        """A question about its size would keep a replaced node, and all before it, in the graph."""
+        build = self._build
+        live = live_nodes(build.graph, ())
+        for query in build.graph.find_nodes(op="call_function", target=aten.sym_size.int):
+            if query.args[0] in live or not example_size(size := as_size(query)):
+                continue
+            build.anchor = build.origin = query
+            _substitute(query, build.argument(size))
 
     def _call(self, op: Any, form: Any, device: torch.device) -> Node:
         inputs: list[tuple[Node, Name]] = []
@@ -137,7 +157,7 @@ class _Rewriter:
             one = build.shared(aten.full.default, (), 1.0, dtype=nodes.dtype(source), device=device)
             source = build.shared(aten.mul.Tensor, one, source)
         node = build.view(source, view.ops)
-        if is_activation and view.shape and view.shape[-1] != 1:
-            if as_size(nodes.value(node).stride(-1)) != 1:
-                node = build.shared(aten.clone.default, node, memory_format=torch.contiguous_format)
+        has_channels = is_activation and view.shape and view.shape[-1] != 1
+        if has_channels and as_size(nodes.value(node).stride(-1)) != 1:
+            node = build.shared(aten.clone.default, node, memory_format=torch.contiguous_format)
         return node

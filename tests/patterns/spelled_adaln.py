@@ -172,6 +172,11 @@ def tokens_without_a_batch(x: "S C", scale: "1 C", shift: "1 C"):
     return modulate(x, scale, shift)
 
 
+@case(modulate=1)
+def tokens_in_a_grid(x: "B 2 T S C", scale: "B 1 1 1 C", shift: "B 1 1 1 C"):
+    return modulate(x, scale, shift)
+
+
 # Residuals
 
 

@@ -1,0 +1,27 @@
+"""Architectures that the recogniser was not written against."""
+
+import pytest
+import torch
+from harness import relative_error
+from more_models import KINDS, MODELS, build
+from rewritten import rewritten
+
+QUICK = ("cogview4", "gptj")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in MODELS]
+)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # Mochi indexes by a mask
+@torch.no_grad()
+def test_every_site_is_fused_and_as_accurate_as_eager(name):
+    model, inputs = build(name, torch.bfloat16)
+    result = rewritten(model, fullgraph=False, **inputs)
+    assert {kind: result.fused.get(kind, 0) for kind in KINDS} == MODELS[name][1], result.reasons
+    assert not any(row.kind == "near_miss" for row in result.rows), result.reasons
+    eager = model(**inputs)[0]
+    widened = {
+        k: v.float() if getattr(v, "dtype", 0) == eager.dtype else v for k, v in inputs.items()
+    }
+    exact = model.float()(**widened)[0]
+    assert relative_error(result.output[0], exact) <= 1.1 * relative_error(eager, exact)
