@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 
 def current_raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def layout_matcher(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tests as many tensors for these shapes, strides, dtypes and devices. It may miss a match."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def addmm_tanh_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:

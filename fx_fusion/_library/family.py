@@ -17,13 +17,13 @@ from torch import Tensor
 
 from fx_fusion._library import codec
 from fx_fusion._library.checks import check_devices, require
+from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
 from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
 from fx_fusion.patterns.forms import tensors_of
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
-_MOST_PLANS = 4096
 
 F = TypeVar("F")
 
@@ -124,11 +124,8 @@ class Plan:
     def _add_fresh(self, result: Result, sources: list[Strided]) -> list[Strided]:
         slot, dim = len(self.layouts) + len(self.fresh), self.family.join_dim
         self.fresh.append(result)
-        whole, start, parts = (
-            Strided(slot, "out", result.dtype, result.shape, result.strides),
-            0,
-            [],
-        )
+        whole = Strided(slot, "out", result.dtype, result.shape, result.strides)
+        start, parts = 0, []
         for x in sources:
             parts.append(whole.narrow(dim, start, x.shape[dim]))
             start += x.shape[dim]
@@ -180,29 +177,24 @@ class Op:
         self.family = family
         self.in_place = in_place
         self._returns = family.twin_returns or not in_place
-        self._plans: dict[Any, Plan] = {}
+        self._plans = PlanCache(functools.partial(Plan, self))
 
     def plan(
         self, inputs: list[Tensor], operands: list[Tensor], form: str
     ) -> tuple[Plan, list[int]]:
-        """The checked plan of a call, and its tensors' addresses. This is the hot path."""
+        """The checked plan of a call, and its tensors' addresses."""
         tensors = inputs + operands
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        layouts = [(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
-        key = (form, len(inputs), *layouts, *[pointer & 15 for pointer in pointers])
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = Plan(self, len(inputs), tensors, form, pointers)
+        pointers = list(map(Tensor.data_ptr, tensors))
+        plan = self._plans.get(len(inputs), tensors, form, pointers)
         if self.in_place:
             plan.check_overlap(pointers)
         return plan, pointers
 
     def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
         plan, pointers = self.plan(inputs, operands, form)
-        fresh = plan.allocate()
-        plan.launcher(pointers + [tensor.data_ptr() for tensor in fresh])
+        fresh = plan.allocate() if plan.fresh else []
+        pointers += map(Tensor.data_ptr, fresh)
+        plan.launcher(pointers)
         return fresh if self._returns else None
 
     def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
