@@ -103,6 +103,10 @@ struct Tile {
     for_each_value([&](float& x, int item, int chunk, int i) { x = fetched.at[item][chunk][i]; });
   }
 
+  __device__ __forceinline__ void add(const Tile& other) {
+    for_each_value([&](float& x, int item, int chunk, int i) { x += other.values[item][chunk][i]; });
+  }
+
   // Afterwards the tile holds the values as stored, after their rounding.
   template <class Target>
   __device__ __forceinline__ void store() {

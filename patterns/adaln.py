@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,12 +20,13 @@ from fx_fusion.patterns.elements import Element, follow
 from fx_fusion.patterns.forms import AdaLN, Modulation, Rows, map_tensors, tensors_of
 from fx_fusion.patterns.index import Axis, Fold, Unproved, folded, frame
 from fx_fusion.patterns.modulations import find_modulations, modulation_at
+from fx_fusion.patterns.nodes import op
 from fx_fusion.patterns.norms import Norms, norm_at
 from fx_fusion.patterns.operands import Operands
 from fx_fusion.patterns.pieces import Range, in_pieces, resting_places
 from fx_fusion.patterns.residuals import (
     ResidualMatch,
-    is_cheaper_to_recompute,
+    is_better_recomputed,
     residual_at,
     stored_nodes,
 )
@@ -54,9 +55,20 @@ class _Piece:
 _Pieces = list[tuple[Range, _Piece]]
 
 
-class AdaLNFinder:
-    def __init__(self, norms: Norms) -> None:
-        self._norms = norms
+def find_adaln(norms: Norms) -> list[Site]:
+    """If a site turns out to read a sum that an earlier one did not store, that one must."""
+    finder = _Finder(norms, must_store=())
+    sites = list(finder.sites())
+    leaves = [leaf for site in sites for leaf in site.leaves]
+    read = nodes.ancestors(leaves, lambda n: n.all_input_nodes if op(n) in nodes.MOVES else ())
+    missed = finder.unstored.intersection(read)
+    return list(_Finder(norms, missed).sites()) if missed else sites
+
+
+class _Finder:
+    def __init__(self, norms: Norms, must_store: Container[Node]) -> None:
+        self._norms, self._must_store = norms, must_store
+        self.unstored: set[Node] = set()
         self._norm_of: dict[Node, Node] = {}  # by modulation
         self._roots: dict[Node, list[Node]] = {}
         for norm, statistic in norms.items():
@@ -158,7 +170,7 @@ class AdaLNFinder:
 
     def _residual(self, x: Element, part: Range, operands: Operands) -> ResidualMatch | None:
         try:
-            match = residual_at(x, part, self._norms, operands)
+            match = residual_at(x, part, self._norms, operands, self.unstored)
         except Unproved:
             return None
         narrows = lost_rounding(match.chain[-1].rounded, nodes.dtype(match.x.node), operands.dtype)
@@ -167,7 +179,7 @@ class AdaLNFinder:
     def _assemble(self, ends: list[Node], axes: tuple[Axis, ...], pieces: _Pieces) -> Site:
         shape, dtypes = [axis.size for axis in axes], tuple(map(nodes.dtype, ends))
         leaves = [each.node for _, piece in pieces for each, _ in tensors_of(piece.form)]
-        outputs = list(_stored_sums(pieces, shape, between(ends, leaves)))
+        outputs = list(self._stored_sums(pieces, shape, between(ends, leaves)))
         sum_dtype = _sum_dtype(outputs, pieces, dtypes)
         for number, end in enumerate(ends, start=1 if sum_dtype else 0):
             recipe = Recipe(shape)
@@ -182,23 +194,26 @@ class AdaLNFinder:
         self._taken.update(node for _, piece in pieces for node in piece.claims)
         return Site(parts, form, outputs, core, _lost_rounding(pieces, sum_dtype, dtypes))
 
-
-def _stored_sums(pieces: _Pieces, shape: Sequence[Size], inner: set[Node]) -> Iterator[Output]:
-    """The nodes outside the site that the stored residual sum stands in for."""
-    stored = [stored_nodes(p.residual, part, inner) if p.residual else [] for part, p in pieces]
-    if not any(stored):
-        return
-    first = pieces[0][1].residual
-    if len(pieces) == 1 and first and is_cheaper_to_recompute(first, stored[0], inner):
-        return
-    for (part, piece), targets in zip(pieces, stored, strict=True):
-        if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):
-            raise Unproved
-        for node in targets:
-            recipe = Recipe(shape)
-            recipe.slice(len(shape) - 2, part.start, part.axes[-2].size)
-            recipe.reshape(nodes.shape(node))
-            yield Output(node, 0, tuple(recipe.ops))
+    def _stored_sums(
+        self, pieces: _Pieces, shape: Sequence[Size], inner: set[Node]
+    ) -> Iterator[Output]:
+        """The nodes outside the site that the stored residual sum stands in for."""
+        stored = [stored_nodes(p.residual, part, inner) if p.residual else [] for part, p in pieces]
+        if not any(stored):
+            return
+        first = pieces[0][1].residual
+        is_optional = len(pieces) == 1 and first and first.total not in self._must_store
+        if first and is_optional and is_better_recomputed(first, stored[0], inner):
+            self.unstored.add(first.total)
+            return
+        for (part, piece), targets in zip(pieces, stored, strict=True):
+            if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):
+                raise Unproved
+            for node in targets:
+                recipe = Recipe(shape)
+                recipe.slice(len(shape) - 2, part.start, part.axes[-2].size)
+                recipe.reshape(nodes.shape(node))
+                yield Output(node, 0, tuple(recipe.ops))
 
 
 def _sum_dtype(

@@ -100,13 +100,22 @@ class NormRope(Form, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Addend(Form, Generic[T]):
+    """`product(gates) · branch`, the part of an earlier sum that was not stored."""
+
+    branch: T
+    gates: tuple[Coefficient[T], ...] = ()
+
+
+@dataclass(frozen=True)
 class Residual(Form, Generic[T]):
-    """`base + product(gates) · norm(x)`, clamped to `±limit`."""
+    """`base + sum(earlier) + product(gates) · norm(x)`, clamped to `±limit`."""
 
     base: T
     gates: tuple[Coefficient[T], ...] = ()
     norm: Norm[T] | None = None
     limit: float | None = None
+    earlier: tuple[Addend[T], ...] = ()
 
 
 @dataclass(frozen=True)

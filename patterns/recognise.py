@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns.adaln import AdaLNFinder
+from fx_fusion.patterns.adaln import find_adaln
 from fx_fusion.patterns.attention import is_qk_norm
 from fx_fusion.patterns.linear_gelu import linear_gelu_at
 from fx_fusion.patterns.near_misses import near_miss
@@ -48,7 +48,7 @@ def _find_sites(graph: Graph) -> list[Site]:
         if reason := near_miss(norm, norms[norm].width, misses):
             sites.append(Site([Part("near_miss", norm, nodes.shape(norm))], declined=reason))
             del others[norm]
-    sites += AdaLNFinder(others).sites()
+    sites += find_adaln(others)
     sites += filter(None, map(linear_gelu_at, graph.nodes))
     return sorted(sites, key=lambda site: max(site.replaced or [site.parts[0].node]))
 

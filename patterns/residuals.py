@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from torch.fx import Node
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step, follow
-from fx_fusion.patterns.forms import Residual
+from fx_fusion.patterns.forms import Addend, Residual, tensors_of
 from fx_fusion.patterns.index import Index, Unproved
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.norms import Norms, norm_at
@@ -21,10 +22,9 @@ from fx_fusion.patterns.operands import ACTIVATION_DTYPES, Operands, cheapest
 from fx_fusion.patterns.pieces import Range
 from fx_fusion.patterns.polynomial import Atom, Expansion
 from fx_fusion.patterns.sites import lost_rounding
-from fx_fusion.patterns.sizes import at_most, product
+from fx_fusion.patterns.sizes import product
 
 _SUMS = (aten.add, aten.addcmul, prims.fma)
-_CLAMPS = (aten.clamp_min, aten.clamp_max)
 _MOST_GATES = 2
 
 
@@ -43,7 +43,10 @@ class ResidualMatch:
         return self.chain[-1].element.node
 
 
-def residual_at(element: Element, part: Range, norms: Norms, operands: Operands) -> ResidualMatch:
+def residual_at(
+    element: Element, part: Range, norms: Norms, operands: Operands, unstored: Container[Node]
+) -> ResidualMatch:
+    """`unstored` holds the sums that earlier sites did not write, which this one adds again."""
     trail = follow(element, norms)
     chain, limit = list(trail.steps), None
     clamped = len(chain)
@@ -92,6 +95,12 @@ def residual_at(element: Element, part: Range, norms: Norms, operands: Operands)
     )
     if lost_rounding(rounded, nodes.dtype(x.node), stored_as):
         raise Unproved
+    if base.atoms[0].node in unstored:
+        with contextlib.suppress(Unproved):
+            before = residual_at(
+                base.atoms[0].trail.steps[0].element, part, norms, operands, unstored
+            )
+            residual = _continuing(before, residual, stored_as)
     return ResidualMatch(x, residual, tuple(chain), clamped, frozenset(core))
 
 
@@ -123,25 +132,35 @@ def stored_nodes(match: ResidualMatch, part: Range, inner: Container[Node]) -> l
     return stored
 
 
-def is_cheaper_to_recompute(
-    match: ResidualMatch, stored: list[Node], inner: Container[Node]
-) -> bool:
-    """Whether the sum's one later reader would move fewer bytes by adding its parts again."""
+def is_better_recomputed(match: ResidualMatch, stored: list[Node], inner: Container[Node]) -> bool:
+    """Whether the sum's one later reader should add its parts again, as Inductor's would.
+
+    Storing costs a write and a read. On a tie in bytes, what counts is the rounding that it adds.
+    """
     later = [
         user
         for node in stored
         for user in nodes.consumers(node, lambda n: nodes.is_view(n) or op(n) in nodes.COPIES)
         if user not in inner
     ]
-    if len(later) != 1 or not nodes.is_elementwise(later[0]) or match.residual.norm:
+    if len(later) != 1 or not nodes.is_elementwise(later[0]):
         return False
-    ends = nodes.consumers(later[0], lambda n: op(n) in nodes.MOVES or op(n) in _CLAMPS)
-    if any(op(end) in (aten.var_mean, aten.var, aten.mean, aten.pow) for end in ends):
-        return False  # a norm follows, and its site needs the sum in memory
-    parts = (match.x, match.residual.base)
-    again = sum(views.extent(each) * nodes.dtype(each.node).itemsize for each in parts)
-    written_and_read = 2 * nodes.numel(stored[0]) * nodes.dtype(stored[0]).itemsize
-    return at_most(again + 1, written_and_read)
+    if match.residual.norm or match.residual.limit:
+        return False
+    count, dtype = nodes.numel(stored[0]), nodes.dtype(stored[0])
+    parts = [each for each, _ in tensors_of((match.x, match.residual))]
+    again = sum(nodes.dtype(each.node).itemsize for each in parts if views.extent(each) == count)
+    return again < 2 * dtype.itemsize or (again == 2 * dtype.itemsize and dtype != torch.float32)
+
+
+def _continuing(
+    before: ResidualMatch, residual: Residual[Element], dtype: torch.dtype
+) -> Residual[Element]:
+    """`residual`, with the parts of the sum `before` in place of its base."""
+    own, rounded = before.residual, before.chain[-1].rounded
+    if own.norm or own.limit or lost_rounding(rounded, nodes.dtype(before.x.node), dtype):
+        raise Unproved
+    return replace(residual, base=own.base, earlier=(*own.earlier, Addend(before.x, own.gates)))
 
 
 def _clamp(element: Element) -> tuple[Element, float] | None:

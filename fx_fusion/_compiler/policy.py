@@ -20,7 +20,7 @@ from fx_fusion.patterns.forms import AdaLN, NormRope, tensors_of
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.recognise import live_nodes
-from fx_fusion.patterns.sites import Site
+from fx_fusion.patterns.sites import Site, between
 
 WIDEST_ROW = 16384
 FLAGS = {NormRope: "norm_rope", AdaLN: "adaln", LinearGelu: "linear_gelu"}
@@ -121,8 +121,19 @@ def why_not_worthwhile(site: Site, settings: Settings) -> str | None:
             for user in after
         ):
             return "Inductor fuses the GELU into the elementwise op after it"
-        return None
+    if kinds == {"norm_only"} and _stores_its_inputs(site):
+        return "Inductor fuses this norm into the elementwise op before it, which is faster"
     return None
+
+
+def _stores_its_inputs(site: Site) -> bool:
+    """Whether each input is elementwise work that only an opaque op would force into memory."""
+    inner = between(site.replaced, site.leaves)
+    return all(
+        nodes.is_elementwise(view.node) and inner.issuperset(nodes.readers(view.node))
+        for view, field in tensors_of(site.form)
+        if field == "x"
+    )
 
 
 def _flag(site: Site) -> str:

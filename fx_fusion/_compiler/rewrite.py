@@ -133,7 +133,7 @@ class _Rewriter:
         counts = Counter[str]()
 
         def name_of(view: View, field: str) -> Name:
-            node = self._tensor(view, device, is_activation=field in ("x", "base"))
+            node = self._tensor(view, device, is_activation=field in ("x", "base", "branch"))
             if field != "x" and node in operands:
                 return operands[node]
             stem = _STEMS.get(field, field)

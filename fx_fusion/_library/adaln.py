@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from fx_fusion._library.family import Family, Result
 from fx_fusion._runtime.program import ABSENT, Program, template
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
-from fx_fusion.patterns.forms import AdaLN, Residual, Rows
+from fx_fusion.patterns.forms import AdaLN, Addend, Residual, Rows
 
 
 class AdaLNFamily(Family[AdaLN[Strided]]):
@@ -81,17 +83,19 @@ def _check_piece(piece: Rows[Strided]) -> None:
         checks.check_coefficient(modulation.shift, x.shape)
     if residual is not None:
         checks.check_operand(residual.base, x.shape, checks.ACTIVATION_DTYPES)
-        for gate in residual.gates:
-            checks.check_coefficient(gate, x.shape)
+        for addend in (Addend(x, residual.gates), *residual.earlier):
+            checks.check_operand(addend.branch, x.shape, checks.ACTIVATION_DTYPES)
+            for gate in addend.gates:
+                checks.check_coefficient(gate, x.shape)
 
 
 def _reference(piece: Rows[Tensor], residual_dtype: torch.dtype | None) -> list[Tensor]:
     x, stored = piece.x.float(), []
     if residual := piece.residual:
-        x = reference.normalise(x, residual.norm)
-        for gate in residual.gates:
-            x = reference.affine(x, gate)
-        x = x + residual.base.float()
+        last = Addend(reference.normalise(x, residual.norm), residual.gates)
+        x = residual.base.float()
+        for addend in (*residual.earlier, last):
+            x = x + functools.reduce(reference.affine, addend.gates, addend.branch.float())
         if residual.limit is not None:
             x = x.clamp(-residual.limit, residual.limit)
     if residual_dtype is not None:
@@ -106,9 +110,13 @@ def _residual_type(
 ) -> str:
     if residual is None:
         return ABSENT
-    tensors = program.activation(residual.base), program.activation(stored)
+    base = template("Base", program.activation(residual.base))
+    for addend in residual.earlier:
+        gates = map(program.coefficient, addend.gates)
+        base = template("EarlierSum", base, program.activation(addend.branch), *gates)
     norm, limit = program.norm(residual.norm, tiling), program.scalar(residual.limit)
-    return template("Residual", *tensors, norm, limit, *map(program.coefficient, residual.gates))
+    gates = map(program.coefficient, residual.gates)
+    return template("Residual", base, program.activation(stored), norm, limit, *gates)
 
 
 def _work(piece: Rows[Strided]) -> Work:

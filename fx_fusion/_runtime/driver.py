@@ -48,7 +48,9 @@ class Launcher:
             if stream != self._stream:
                 self._config.hStream, self._stream = driver.CUstream(stream), stream
             self._fill(self._words, 0, *pointers)
-            (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._parameters_at, 0)
+            (status,) = driver.cuLaunchKernelEx(
+                self._config, self._function, self._parameters_at, 0
+            )
         if status:
             raise RuntimeError(f"fx_fusion: launching {self._name} failed with {status.name}")
 

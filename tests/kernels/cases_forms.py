@@ -1,5 +1,6 @@
 """Forms that the compiler can emit and `fx_fusion.ops` cannot express."""
 
+import math
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from torch import bfloat16, float16, float32, float64
 from fx_fusion._library import codec
 from fx_fusion.patterns.forms import (
     AdaLN,
+    Addend,
     Choice,
     Coefficient,
     Heads,
@@ -71,10 +73,11 @@ def _sum(piece):
     total, residual = exact(piece.x), piece.residual
     if residual is None:
         return total
-    total = _norm(total, residual.norm)
-    for gate in residual.gates:
-        total = total * _coefficient(gate, 1)
-    total = total + residual.base
+    addends = Addend(_norm(total, residual.norm), residual.gates), *residual.earlier
+    total = exact(residual.base)
+    for addend in addends:
+        gates = [_coefficient(gate, 1) for gate in addend.gates]
+        total = total + math.prod(gates, start=exact(1.0) * addend.branch)
     return total if residual.limit is None else total.clamp(-residual.limit, residual.limit)
 
 
@@ -308,6 +311,15 @@ def sum_that_is_not_stored(new):
     residual = Residual(new(2, 3, 72), (of(new(2, 1, 72)),))
     piece = Rows(new(2, 3, 72), Norm("rms", EPS), (modulation(new, 2, 1, 72),), residual)
     return AdaLN((piece,), (bfloat16,))
+
+
+@case(in_place=True)
+def earlier_sums_added_again(new):
+    gate = of(new(2, 1, 1560), new(1560, dtype=float32))
+    earlier = Addend(new(2, 3, 1560), (gate,)), Addend(new(3, 1560, dtype=float16, lay="stepped"))
+    residual = Residual(new(2, 3, 1560), (of(new(2, 1, 1560)),), earlier=earlier)
+    piece = Rows(new(2, 3, 1560), Norm("layer", EPS), (modulation(new, 2, 1, 1560),), residual)
+    return AdaLN((piece,), (bfloat16,), bfloat16)
 
 
 @case
