@@ -63,7 +63,7 @@ def rewritten(function, *args, dynamic=False, fullgraph=True, **kwargs):
     def inner_compile(module, inputs, **context):
         def hook(graph):
             result.before, result.after = copy.deepcopy(graph), graph
-            result.rows += [row for row, _ in apply(graph, recognise(graph), current_settings())]
+            result.rows += [each.row for each in apply(graph, recognise(graph), current_settings())]
             graph.lint()
             if graph is module.graph:  # and not the body of a higher-order op
                 raise _HookDone
