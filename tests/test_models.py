@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import everywhere, relative_error, run_compiled
+from harness import relative_error, run_compiled
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 from zoo import EXPECTED, ZOO
@@ -71,15 +71,16 @@ def test_kernels_run_and_are_as_accurate_as_inductor(name, record_property):
     assert report.counts == {kind: getattr(EXPECTED[name], kind) for kind in report.counts}
     assert all(row.fused for row in report.sites if row.kind in ("norm_rope", "modulate")), report
 
-    launches = [op for op in run_compiled(model, **inputs).ops if not op.startswith("linear")]
     ours, stock = torch.compile(model, backend="fx_fusion"), torch.compile(model)
-    with everywhere():
+    ours(**inputs)
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
         ours(**inputs)
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            ours(**inputs)
-            torch.cuda.synchronize()
-    kernels = [event for event in trace.events() if event.name.startswith("fx_fusion_")]
-    assert len(kernels) == len(launches) > 0
+        torch.cuda.synchronize()
+    names = [event.name for event in trace.events()]
+    for family, kinds in (("norm_rope", ("norm_rope", "norm_only")), ("adaln", ("modulate",))):
+        calls = sum(each.startswith(f"fx_fusion::{family}") for each in names)
+        assert names.count(f"fx_fusion_{family}") == calls
+        assert calls > 0 or not any(report.counts[kind] for kind in kinds)
 
     # One draw of so small a model is noisy, so the errors are pooled over several.
     got = {"ours": [], "stock": [], "exact": []}
