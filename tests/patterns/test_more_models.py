@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness import relative_error
-from more_models import KINDS, MODELS, build
+from more_models import KINDS, MODELS, build, expected_counts
 from rewritten import rewritten
 
 QUICK = ("cogview4", "gptj")
@@ -12,12 +12,15 @@ QUICK = ("cogview4", "gptj")
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in MODELS]
 )
-@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # Mochi indexes by a mask
 @torch.no_grad()
 def test_every_site_is_fused_and_as_accurate_as_eager(name):
     model, inputs = build(name, torch.bfloat16)
-    result = rewritten(model, fullgraph=False, **inputs)
-    assert {kind: result.fused.get(kind, 0) for kind in KINDS} == MODELS[name][1], result.reasons
+    # Mochi indexes by a mask.
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=name == "mochi"):
+        result = rewritten(model, fullgraph=False, **inputs)
+    counts = {kind: sum(row.kind == kind for row in result.rows) for kind in KINDS}
+    assert counts == expected_counts(name), result.rows
+    assert all(row.fused for row in result.rows if row.kind in ("norm_rope", "modulate"))
     assert not any(row.kind == "near_miss" for row in result.rows), result.reasons
     eager = model(**inputs)[0]
     widened = {

@@ -22,7 +22,12 @@ CORRUPTIONS = [
     "{}[..., :1]", "{}.transpose(1, 2)", "{}.transpose(0, 1)", "{}.transpose(0, 2)", "swap({})",
     "{}.bfloat16()[None].float()[0]",
 ]  # fmt: skip
-DISGUISES = ["{}"] * 6 + ["{}.clone()", "{}[None][0]", "{}.mT.contiguous().mT", "{}.double().float()"]
+DISGUISES = ["{}"] * 6 + [
+    "{}.clone()",
+    "{}[None][0]",
+    "{}.mT.contiguous().mT",
+    "{}.double().float()",
+]
 
 
 class Program:
