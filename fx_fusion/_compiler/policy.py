@@ -123,6 +123,9 @@ def why_not_worthwhile(site: Site, settings: Settings) -> str | None:
             return "Inductor fuses the GELU into the elementwise op after it"
     if kinds == {"norm_only"} and _stores_its_inputs(site):
         return "Inductor fuses this norm into the elementwise op before it, which is faster"
+    computes = [nodes.is_elementwise(user) and op(user) not in nodes.MOVES for user in after]
+    if kinds == {"norm_only"} and all(computes):
+        return "Inductor fuses this norm into the elementwise op after it, which saves a pass"
     return None
 
 
