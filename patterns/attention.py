@@ -26,6 +26,8 @@ def is_qk_norm(node: Node, statistic: Statistic) -> bool:
     ends = nodes.consumers(node, _only_carries)
     if any(is_attention(end) or _is_scores(end) for end in ends):
         return True
+    if any(map(_starts_linear_attention, ends)) and _in_heads(node):
+        return True
     # After a graph break the attention is out of sight, and only the shape can tell.
     return statistic.kind == "rms" and all(end.op == "output" for end in ends) and _in_heads(node)
 
@@ -41,6 +43,18 @@ def _is_scores(node: Node) -> bool:
         return False
     ends = nodes.consumers(node, lambda user: nodes.is_view(user) or nodes.is_elementwise(user))
     return any(part in str(end.target) for end in ends for part in _SOFTMAX_PARTS)
+
+
+def _starts_linear_attention(node: Node) -> bool:
+    """In place of a softmax there is a feature map, such as ReLU, in front of a product or sum."""
+
+    def maps(each: Node) -> bool:
+        return nodes.is_elementwise(each) and len(each.all_input_nodes) == 1
+
+    ends = (
+        nodes.consumers(node, lambda user: maps(user) or _only_carries(user)) if maps(node) else ()
+    )
+    return any(op(end) in (aten.bmm, aten.sum) for end in ends)
 
 
 def _in_heads(node: Node) -> bool:

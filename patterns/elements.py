@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,14 @@ def follow(element: Element, stops: Container[Node] = (), *, past: Node | None =
                 rounded |= {dtype}
         steps.append(Step(element, sign * _sign(steps[-1].element), rounded))
     return Trail(tuple(steps))
+
+
+def common_steps(trails: Sequence[Trail]) -> Iterator[list[Step]]:
+    """For each node that is on all of the trails, nearest first, its step on each."""
+    by_node = [{step.element.node: step for step in trail.steps} for trail in trails]
+    for node in by_node[0]:
+        if all(node in steps for steps in by_node):
+            yield [steps[node] for steps in by_node]
 
 
 def _sign(element: Element) -> int:

@@ -17,6 +17,8 @@ from fx_fusion.patterns.pieces import Pieces, Range, in_pieces
 from fx_fusion.patterns.rotations import Pairing, RotationMatch, Table, rotation_at
 from fx_fusion.patterns.sizes import at_most
 
+_MOST_CHUNKS = 4
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -29,6 +31,13 @@ class Piece:
     @property
     def steps(self) -> list[tuple[Node, NormMatch | RotationMatch]]:
         return [step for step in (self.norm, self.rotation) if step]
+
+    @property
+    def claims(self) -> set[Node]:
+        """The norms and rotations that it computes, and some nodes inside them."""
+        return {node for node, _ in self.steps}.union(
+            self.rotation[1].core if self.rotation else ()
+        )
 
 
 class HeadsReader:
@@ -95,6 +104,8 @@ class HeadsReader:
     ) -> tuple[Node, RotationMatch] | None:
         channel, trail = operands.channel, follow(element, self._stops)
         part.cut_where(trail)
+        if trail.obstacle and (match := self._rotated_in_chunks(element, part, operands)):
+            return trail.end.element.node, match
         rotary = channel
         if isinstance(trail.obstacle, Cut) and trail.obstacle.axis == channel:
             rotary = Axis(channel.name, trail.obstacle.at)
@@ -108,11 +119,35 @@ class HeadsReader:
         if leading.size % 2 or channel.size % 2:
             return None
         rotated = trail.end.element.substitute(rotary, Index.of(leading))
-        match = rotation_at(rotated, leading, pairing.interleaved, self._stops, operands)
+        match = rotation_at([rotated], leading, pairing.interleaved, self._stops, operands)
         match = replace(match, rounded=match.rounded | trail.end.rounded)
         if leading != channel:
             match = _with_tail(match, element, leading, channel, part)
         return node, match
+
+    def _rotated_in_chunks(
+        self, element: Element, part: Range, operands: Operands
+    ) -> RotationMatch | None:
+        """Where each chunk of a head has a rotation of its own, the chunks can pass for heads."""
+        *_, across, channel = Axis("", 1), *part.axes
+        if not isinstance(across.size, int) or not 2 <= across.size <= _MOST_CHUNKS:
+            return None
+        chunks = (element.substitute(across, Index(at)) for at in range(across.size))
+        ends = [follow(chunk, self._stops).end for chunk in chunks]
+        rotations = {end.element.node for end in ends}
+        pairing, *others = {self._rotations.get(node) for node in rotations}
+        if not pairing or others or pairing.rotary != channel.size:
+            return None
+        if len({(end.sign, end.rounded) for end in ends}) != 1 or ends[0].sign != 1:
+            return None
+        elements = [end.element for end in ends]
+        try:
+            match = rotation_at(
+                elements, channel, pairing.interleaved, self._stops, operands, across
+            )
+        except Unproved:
+            return None
+        return replace(match, rounded=match.rounded | ends[0].rounded, core=match.core | rotations)
 
 
 def _with_tail(

@@ -1,16 +1,18 @@
-"""Says why the arithmetic behind a norm, which mixes its channels, is no rotation."""
+"""Says why arithmetic that mixes the channels of a head is no rotation that we can fuse."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch.fx import Node
 
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.nodes import aten, op
-from fx_fusion.patterns.rotations import NearMiss
+from fx_fusion.patterns.polynomial import ARITHMETIC
+from fx_fusion.patterns.rotations import NearMiss, Unsupported
+from fx_fusion.patterns.sites import Part, Site
 from fx_fusion.patterns.sizes import at_most, product
 
 _NO_PAIRS = (
@@ -35,6 +37,13 @@ def near_miss(norm: Node, width: int, misses: dict[Node, NearMiss]) -> str | Non
         return None
     found = [misses[node] for each in mixed for node in _moved(each) if node in misses]
     return f"almost a rotation: {max(found, key=lambda miss: miss.rank, default=_NO_PAIRS)}"
+
+
+def unsupported_rotations(misses: dict[Node, NearMiss], norms: Collection[Node]) -> Iterator[Site]:
+    """Leaves out those behind one of `norms`, which `near_miss` reports."""
+    for node, miss in misses.items():
+        if isinstance(miss, Unsupported) and not nodes.feeds(norms, node, ARITHMETIC | nodes.MOVES):
+            yield Site([Part("rope_only", node, nodes.shape(node))], declined=str(miss))
 
 
 def _parts_channels(node: Node, width: int) -> bool:

@@ -112,7 +112,8 @@ def sole_reader(node: Node) -> Node | None:
 
 def consumers(node: Node, through: Callable[[Node], bool]) -> list[Node]:
     """The first readers, on each path from `node`, that `through` does not let pass."""
-    found, seen, pending = [], {node}, [node]
+    found: list[Node] = []
+    seen, pending = {node}, [node]
     while pending:
         for user in readers(pending.pop()):
             if user not in seen:

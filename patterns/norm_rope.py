@@ -45,8 +45,8 @@ class NormRopeFinder:
         reason = ""
         for end, width in reversed(list(self._ends(seed, joins))):
             try:
-                axes, described = self._reader.describe(end, frame(nodes.shape(end), width))
-                found = {node for _, piece in described.pieces for node, _ in piece.steps}
+                axes, described = self._reader.describe(end, _frame(end, width))
+                found = {node for _, piece in described.pieces for node in piece.claims}
                 if seed in found:
                     site = self._site(end, axes, described)
                     self.taken |= found
@@ -64,13 +64,13 @@ class NormRopeFinder:
             width = self._rotations[seed].width
         else:
             width = min(self._norms[seed].width, nodes.shape(seed)[-1])
+        chunk = width
         for previous, end in resting_places(seed, joins=joins):
             if previous and op(end) in (aten.cat, aten.slice_scatter):
                 dim = argument(end, "dim")
                 if product(nodes.shape(previous)[dim:]) == width:
                     width = product(nodes.shape(end)[dim:])  # a partial rotation gets its tail
-            if isinstance(width, int):
-                yield end, width
+            yield from ((end, each) for each in dict.fromkeys((chunk, width)) if type(each) is int)
         if seed in self._rotations:
             for norm in self._norms_of.get(end, ()):
                 if self._norms[norm].width == width and _is_sole_use(end, norm):
@@ -102,6 +102,13 @@ class NormRopeFinder:
         site = Site(list(parts.values()), NormRope((result,)), [Output(end, 0, tuple(recipe.ops))])
         site.core, site.declined = frozenset(core), next(filter(None, reasons), None)
         return site
+
+
+def _frame(end: Node, width: int) -> tuple[Axis, ...]:
+    """The op has three dimensions in front of the channels, so any more go into the batch."""
+    axes = frame(nodes.shape(end), width)
+    sizes = [axis.size for axis in axes if axis.size != 1]
+    return frame([product(sizes[:-3]), *sizes[-3:]]) if len(sizes) > 4 and width > 1 else axes
 
 
 def _is_sole_use(rotated: Node, norm: Node) -> bool:

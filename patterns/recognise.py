@@ -11,7 +11,7 @@ from fx_fusion.patterns import nodes
 from fx_fusion.patterns.adaln import find_adaln
 from fx_fusion.patterns.attention import is_qk_norm
 from fx_fusion.patterns.linear_gelu import linear_gelu_at
-from fx_fusion.patterns.near_misses import near_miss
+from fx_fusion.patterns.near_misses import near_miss, unsupported_rotations
 from fx_fusion.patterns.norm_rope import NormRopeFinder
 from fx_fusion.patterns.norms import find_norms
 from fx_fusion.patterns.rotations import find_rotations
@@ -48,6 +48,7 @@ def _find_sites(graph: Graph) -> list[Site]:
         if reason := near_miss(norm, norms[norm].width, misses):
             sites.append(Site([Part("near_miss", norm, nodes.shape(norm))], declined=reason))
             del others[norm]
+    sites += unsupported_rotations(misses, norms.keys() - heads.taken - others.keys())
     sites += find_adaln(others)
     sites += filter(None, map(linear_gelu_at, graph.nodes))
     return sorted(sites, key=lambda site: max(site.replaced or [site.parts[0].node]))

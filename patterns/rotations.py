@@ -7,7 +7,7 @@ through, so they are one case here. Nothing is assumed of the values in the tabl
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,12 +15,13 @@ from torch.fx import Graph, Node
 
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
-from fx_fusion.patterns.elements import Element, Step
+from fx_fusion.patterns.chunks import stacked
+from fx_fusion.patterns.elements import Element, common_steps
 from fx_fusion.patterns.forms import Rotation
 from fx_fusion.patterns.index import Axis, Fold, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.operands import Operands, cheapest
-from fx_fusion.patterns.polynomial import Atom, Expansion, Term
+from fx_fusion.patterns.polynomial import Expansion, Term
 from fx_fusion.patterns.sizes import as_size, at_most, quotient
 
 ENTRY = Axis("entry", 2)
@@ -61,6 +62,13 @@ class NearMiss(Unproved):
         self.rank = rank
 
 
+class Unsupported(NearMiss):
+    """A true rotation that the normal form cannot hold."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(4, reason)
+
+
 def find_rotations(
     graph: Graph, norms: Iterable[Node]
 ) -> tuple[dict[Node, Pairing], dict[Node, NearMiss]]:
@@ -75,31 +83,46 @@ def find_rotations(
                 rotary = Axis(channel.name, pairing.rotary)
                 element = Element(node, Index.over(rows) * pairing.width + Index.of(rotary))
                 operands = Operands(nodes.dtype(node), rotary)
-                rotation_at(element, rotary, pairing.interleaved, stops, operands)
+                rotation_at([element], rotary, pairing.interleaved, stops, operands)
             except NearMiss as miss:
                 misses[node] = max(misses.get(node, miss), miss, key=lambda each: each.rank)
             except Unproved:
                 continue
             else:
                 found[node] = pairing
-                stops.add(node)
+                misses.pop(node, None)
                 break
+        if node in found or isinstance(misses.get(node), Unsupported):
+            stops.add(node)
     return found, misses
 
 
 def rotation_at(
-    element: Element, channel: Axis, interleaved: bool, stops: Container[Node], operands: Operands
+    chunks: Sequence[Element],
+    channel: Axis,
+    interleaved: bool,
+    stops: Container[Node],
+    operands: Operands,
+    across: Axis | None = None,
 ) -> RotationMatch:
-    """Proves that `element` is a rotation along all of `channel`."""
+    """Proves a rotation along all of `channel`: of one element, or one for each of `across`."""
     pair = Axis("pair", channel.size // 2)
-    spacing, distance = (2, 1) if interleaved else (1, pair.size)
+    layouts = {True: (2, 1), False: (1, pair.size)}  # from pair to pair, and within one
+    spacing, distance = layouts[interleaved]
     expansion = Expansion(lambda _: True, stops, opens_factors=False)
     results = []
     for half in (0, 1):
         position = Index.of(pair) * spacing + half * distance
-        results.append(_two_products(expansion.terms(element.substitute(channel, position))))
+        sums = [_two_products(expansion.terms(at.substitute(channel, position))) for at in chunks]
+        products = zip(*sums, strict=True)
+        results.append([stacked(each, across) for each in products] if across else sums[0])
 
     readings = list(_readings(results, pair, spacing, distance))
+    if not readings and any(_readings(results, pair, *layouts[not interleaved])):
+        raise Unsupported(
+            "it changes the order of the channels; a pair must be neighbours, or half of the "
+            "rotated width apart, in the input as in the result"
+        )
     if not readings:
         raise NearMiss(
             2,
@@ -171,7 +194,7 @@ def _readings(
         for atoms in itertools.product(*(term.atoms for term in terms)):
             if atoms[0].element != atoms[2].element or atoms[1].element != atoms[3].element:
                 continue
-            for steps in _common_steps(atoms):
+            for steps in common_steps([atom.trail for atom in atoms]):
                 a, b = steps[0].element, steps[1].element
                 step = quotient(as_size(b.index.offset - a.index.offset), distance)
                 if not isinstance(step, int) or step < 1 or a.index.terms != b.index.terms:
@@ -189,14 +212,6 @@ def _readings(
                     break
 
 
-def _common_steps(atoms: tuple[Atom, ...]) -> Iterator[list[Step]]:
-    """For each node that is on all of the trails, nearest first, its step on each."""
-    by_node = [{step.element.node: step for step in atom.trail.steps} for atom in atoms]
-    for node in by_node[0]:
-        if all(node in steps for steps in by_node):
-            yield [steps[node] for steps in by_node]
-
-
 def _table(
     first: Term, second: Term, pair: Axis, operands: Operands
 ) -> tuple[Table, tuple[int, int]]:
@@ -204,7 +219,7 @@ def _table(
     atoms = (first.atoms[0], second.atoms[0])
     readable = [operands.readable(atom.trail) for atom in atoms]
     options: dict[Element, tuple[Table, tuple[int, int]]] = {}
-    for one, other in _common_steps(atoms):
+    for one, other in common_steps([atom.trail for atom in atoms]):
         index, second_index = one.element.index, other.element.index
         gap = as_size(second_index.offset - index.offset)
         if one not in readable[0] or other not in readable[1] or index.terms != second_index.terms:
@@ -225,4 +240,4 @@ def _table(
         reason = (
             "the two results of a pair read different table tensors; keep cos in one, sin in one"
         )
-        raise NearMiss(4, reason) from None
+        raise Unsupported(reason) from None

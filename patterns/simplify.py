@@ -17,8 +17,17 @@ def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
         if op(node) is aten.cat and nodes.is_float(node) and nodes.numel(node) != 0:
             _rejoin(node)
+        if op(node) is aten.select and nodes.is_float(node):
+            _squeeze(node)
         if nodes.is_float(node):
             _share_casts(node)
+
+
+def _squeeze(select: Node) -> None:
+    """Selecting the only entry of a dimension drops no value."""
+    source, dim = argument(select, "self"), argument(select, "dim")
+    if as_size(nodes.value(source).shape[dim]) == 1 and argument(select, "index") in (0, -1):
+        select.target, select.args, select.kwargs = aten.squeeze.dim, (source, dim), {}
 
 
 def _rejoin(cat: Node) -> None:

@@ -49,7 +49,7 @@ class Statistic:
 def reduction_of(node: Node) -> Reduction | None:
     """`node` as a reduction over the last dimensions. A symbolic width gives None."""
     call: Any = node.args[0] if op(node) is operator.getitem else node
-    is_variance = op(node) is aten.var or (op(call) is aten.var_mean and node.args[1] == 0)
+    is_variance = op(node) is aten.var or (op(call) is aten.var_mean and bool(node.args[1] == 0))
     if op(call) not in _REDUCTIONS:
         return None
     source, dims = argument(call, "self"), argument(call, "dim")

@@ -33,7 +33,7 @@ _MOST_RESULTS = 3
 
 def rewrite(graph: Graph, sites: Sequence[Site]) -> dict[Site, Node]:
     """The op that now computes each site. A site that finds no place in the graph is declined."""
-    rewriter, calls = _Rewriter(graph), {}
+    rewriter, calls = _Rewriter(graph), dict[Site, Node]()
     for group in _launches([site for site in sites if not site.declined]):
         if call := rewriter.replace(_merged(group)):
             calls |= dict.fromkeys(group, call)

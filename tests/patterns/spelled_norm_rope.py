@@ -155,6 +155,16 @@ def across_heads(x: X, w: "C", cos: TABLE, sin: TABLE):
 
 
 @case(norm_rope=1)
+def layer_norm_across_heads(x: X, w: "C", b: "C", cos: TABLE, sin: TABLE):
+    return adjacent(heads(F.layer_norm(x, w.shape, w, b, EPS), cos.shape[-1]), cos, sin)
+
+
+@case(norm_rope=1)
+def statistic_selected_from_a_dimension_of_one(q: Q, cos: LOW, sin: LOW):
+    return halves((q * inverse_rms(q)[None][0]).to(q.dtype), cos, sin)
+
+
+@case(norm_rope=1)
 def transposed_between_norm_and_rotation(q: Q, w: W, cos: "B 1 S D", sin: "B 1 S D"):
     return halves(rms(q, w).transpose(1, 2), cos, sin)
 
@@ -166,6 +176,11 @@ def transposed_first(q: Q, w: W, cos: "S D", sin: "S D"):
 
 @case(norm_rope=1)
 def no_batch(q: "S H D", w: W, cos: LOW, sin: LOW):
+    return halves(rms(q, w), cos, sin)
+
+
+@case(norm_rope=1)
+def frames_in_front_of_the_tokens(q: "B T S H D", w: W, cos: LOW, sin: LOW):
     return halves(rms(q, w), cos, sin)
 
 
@@ -275,6 +290,11 @@ def adjacent_before_the_head_split(x: X, w: "C", cos: "B S C float32", sin: "B S
 
 
 @case(norm_rope=1)
+def adjacent_before_the_head_split_with_no_upcast(x: X, w: "C", cos: X, sin: X):
+    return adjacent_by_slices(rms(x, w), cos, sin)
+
+
+@case(norm_rope=1)
 def strided_writes(x: X, w: "C", cos: "1 S 1 D float32", sin: "1 S 1 D float32"):
     x = heads(rms(x, w), cos.shape[-1])
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
@@ -311,6 +331,21 @@ def complex64(q: Q, w: W, table: "S D/2 complex64"):
 @case(norm_rope=1)
 def complex128(q: Q, w: W, table: "B S 1 D/2 complex128"):
     return as_complex(rms(q, w), table)
+
+
+@case(norm_rope=1)
+def complex128_a_sample_at_a_time(x: "1 S+T C", w: "C", table: "S 1 D/2 complex128"):
+    tokens, samples = table.shape[0], []
+    for sample in heads(rms(x, w), 2 * table.shape[-1]):
+        pairs = torch.view_as_complex(sample[:tokens].double().unflatten(-1, (-1, 2)))
+        samples.append(torch.cat([torch.view_as_real(pairs * table).flatten(2), sample[tokens:]]))
+    return torch.stack(samples).float()
+
+
+@case(norm_rope=1)
+def real_arithmetic_in_float64(q: Q, w: W, cos: "S 1 D/2 float64", sin: "S 1 D/2 float64"):
+    a, b = rms(q, w).double().unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).float()
 
 
 @case(rope_only=1)
@@ -352,6 +387,15 @@ def addcmul_into_each_half(x: X, w: "C", cos: "B S H D/2 float32", sin: "B S H D
     out[..., :1, :].addcmul_(-sin, split[..., 1:, :])
     out[..., 1:, :].addcmul_(sin, split[..., :1, :])
     return out.flatten(-2).swapaxes(1, 2).reshape(x.shape).to(x.dtype)
+
+
+@case(rope_only=1)
+def addcmul_into_each_half_with_no_upcast(q: BHSD, cos: "B H S 1 D/2", sin: "B H S 1 D/2"):
+    split = q.unflatten(-1, (2, -1))
+    out = split * cos
+    out[..., :1, :].addcmul_(-sin, split[..., 1:, :])
+    out[..., 1:, :].addcmul_(sin, split[..., :1, :])
+    return out.flatten(-2)
 
 
 @case(rope_only=1)
@@ -399,10 +443,21 @@ def axes_in_the_table(q: Q, time: "2 S 1 6", space: "2 S 1 D-6"):
     return halves(q, table[0], table[1])
 
 
-@case(rope_only=2, leftovers=["cat"])
-def axes_in_the_tensor(q: Q, cos: LOW, sin: LOW):
+@case(rope_only=1)
+def axes_in_the_tensor(q: Q, cos: "B S 1 D", sin: "B S 1 D"):
     chunks = zip(q.chunk(2, -1), cos.chunk(2, -1), sin.chunk(2, -1), strict=True)
     return torch.cat([halves(*each) for each in chunks], -1)
+
+
+@case(norm_rope=1)
+def axes_in_the_normed_tensor(q: Q, w: W, cos: "B S 1 D", sin: "B S 1 D"):
+    return axes_in_the_tensor(rms(q, w), cos, sin)
+
+
+@case(rope_only=2, leftovers=["cat"])
+def axes_in_the_tensor_with_a_table_each(q: Q, rows: "2 S 1 D/2", columns: "2 S 1 D/2"):
+    first, second = q.chunk(2, -1)
+    return torch.cat([halves(first, *rows), halves(second, *columns)], -1)
 
 
 @case(norm_rope=1, leftovers=["cos", "sin"])

@@ -72,6 +72,31 @@ def test_look_alike(name):
     assert checked(function, *inputs).fused == sites
 
 
+def in_chunks(x, cos, sin, second=halves, order=(0, 1), tables=(0, 1)):
+    chunks, cos, sin = (each.chunk(2, -1) for each in (x, cos, sin))
+    parts = zip((halves, second), order, tables, strict=True)
+    return torch.cat([rotate(chunks[i], cos[j], sin[j]) for rotate, i, j in parts], -1)
+
+
+@pytest.mark.parametrize(
+    ("change", "sites"),
+    [
+        ({}, 1),
+        ({"tables": (1, 1)}, 1),
+        ({"tables": (1, 0)}, 2),
+        ({"order": (1, 0)}, 2),
+        ({"order": (0, 0)}, 2),
+        ({"second": adjacent}, 2),
+        ({"second": lambda x, c, s: halves(x, c, -s)}, 2),
+        ({"second": lambda x, c, s: halves(x, s, c)}, 2),
+        ({"second": lambda x, c, s: -halves(x, c, s)}, 2),
+    ],
+)
+def test_chunks_are_one_rotation_only_if_they_are_alike(change, sites):
+    inputs = [torch.randn(2, 2, 2, 8) for _ in range(3)]
+    assert checked(lambda *args: in_chunks(*args, **change), *inputs).fused == {"rope_only": sites}
+
+
 # Each is a function of a rounding, x, y, cos and sin.
 ROUNDINGS = {
     "input": lambda r, x, y, c, s: halves(rms(r(x)), c, s),
@@ -140,6 +165,15 @@ def pairs_change_places(q: Q, cos: "S 1 D/2", sin: "S 1 D/2"):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def pairs_change_places_with_no_norm(q: Q, cos: "S 1 D/2", sin: "S 1 D/2"):
+    a, b = q[..., 0::2], q[..., 1::2]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def linear_attention(q: Q, state: "B H D D"):
+    return rms(q).relu().transpose(1, 2) @ state
+
+
 def four_tables(q: Q, t0: "D/2", t1: "D/2", t2: "D/2", t3: "D/2"):
     a, b = rms(q).chunk(2, -1)
     return torch.cat([a * t0 + b * t1, a * t2 + b * t3], -1)
@@ -158,6 +192,8 @@ def result_in_float64(q: Q, table: "S 1 D/2 complex128"):
     [
         (scaled_product, "fold that number into the table"),
         (pairs_change_places, "in the input as in the result"),
+        (pairs_change_places_with_no_norm, "in the input as in the result"),
+        (linear_attention, "into the elementwise op after it"),
         (four_tables, "keep cos in one, sin in one"),
         (rounded_to_bfloat16, "rounds to torch.bfloat16"),
         (result_in_float64, "torch.float64"),

@@ -6,7 +6,7 @@ from harness import relative_error
 from more_models import KINDS, MODELS, build, expected_counts
 from rewritten import rewritten
 
-QUICK = ("cogview4", "gptj")
+QUICK = ("prx", "gptj")
 
 
 @pytest.mark.parametrize(

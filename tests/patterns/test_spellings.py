@@ -32,14 +32,26 @@ def test_spelling(name, dtype, dynamic):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "addcmul_into_each_half", "complex64", "partial_halves", "norm_concat_rotate",
-        "token_range_by_assignment", "table_plus_embedding_for_each_token",
-        "streams_joined_before_a_single_block",
-    ],
-)  # fmt: skip
+    ["complex64", "partial_halves", "norm_concat_rotate", "table_plus_embedding_for_each_token"],
+)
 def test_every_dimension_symbolic(name):
     check_case(name, torch.bfloat16, dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("complex128_a_sample_at_a_time", [(2, 9, 32), (32,), (7, 1, 8)]),
+        ("axes_in_the_normed_tensor", [(2, 7, 3, 16), (16,), (7, 1, 16), (7, 1, 16)]),
+    ],
+)
+def test_spellings_that_are_left_out_with_a_batch_say_so(name, shapes):
+    function = CASES[name][0]
+    dtypes = [each.dtype for each in inputs_of(function)]
+    inputs = [torch.randn(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    result = checked(function, *inputs)
+    assert "norm_rope" not in result.fused
+    assert result.reasons
 
 
 @pytest.mark.parametrize("width", [2, 40, 72, 80, 96, 112, 512])
