@@ -32,6 +32,7 @@ class Rewritten:
     before: torch.fx.Graph = None
     after: torch.fx.Graph = None
     rows: list = field(default_factory=list)
+    inputs: list = field(default_factory=list)  # the names of the graph's placeholders
 
     @property
     def fused(self):
@@ -77,6 +78,8 @@ def rewritten(function, *args, dynamic=False, fullgraph=True, **kwargs):
         return make_boxed_func(module.forward)
 
     def backend(module, inputs):
+        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+        result.inputs = [name.removeprefix("l_").rstrip("_") for name in names]
         patches = {"fx_graph_cache": False, "shape_padding": False}
         return compile_fx.compile_fx(module, inputs, inner_compile, config_patches=patches)
 
