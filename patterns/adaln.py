@@ -199,12 +199,15 @@ class _Finder:
     ) -> Iterator[Output]:
         """The nodes outside the site that the stored residual sum stands in for."""
         stored = [stored_nodes(p.residual, part, inner) if p.residual else [] for part, p in pieces]
-        if not any(stored):
-            return
-        first = pieces[0][1].residual
-        is_optional = len(pieces) == 1 and first and first.total not in self._must_store
-        if first and is_optional and is_better_recomputed(first, stored[0], inner):
-            self.unstored.add(first.total)
+        needed = [(p.residual, each) for (_, p), each in zip(pieces, stored, strict=True) if each]
+        optional = [
+            match.total
+            for match, targets in needed
+            if match and match.total not in self._must_store
+            if is_better_recomputed(match, targets, inner)
+        ]
+        if len(optional) == len(needed):
+            self.unstored.update(optional)
             return
         for (part, piece), targets in zip(pieces, stored, strict=True):
             if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):

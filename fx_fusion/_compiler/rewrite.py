@@ -17,10 +17,10 @@ from fx_fusion._compiler.builder import Builder, make_room, refresh_views
 from fx_fusion._library import codec
 from fx_fusion._library.codec import Name
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import example_size
+from fx_fusion.patterns._torch import argument, example_size
 from fx_fusion.patterns.forms import AdaLN, NormRope, map_tensors
 from fx_fusion.patterns.linear_gelu import LinearGelu
-from fx_fusion.patterns.nodes import aten
+from fx_fusion.patterns.nodes import aten, prims
 from fx_fusion.patterns.recognise import live_nodes
 from fx_fusion.patterns.sites import Site
 from fx_fusion.patterns.sizes import as_size
@@ -87,6 +87,17 @@ def _substitute(node: Node, value: Node | int) -> None:
         user.args, user.kwargs = map_arg(given, lambda each: value if each is node else each)
 
 
+def _has_pending_bias(node: Node) -> bool:
+    """Whether `node` is a convolution's result, whose bias Inductor adds only where it is read.
+
+    Rounding that sum would move a channel the same way in every token and every denoising step,
+    which in Wan's patch embedding raises the final error by 40%.
+    """
+    *_, origin = nodes.origins(node, nodes.MOVES - nodes.JOINS)
+    is_biased = nodes.op(origin) is aten.convolution and argument(origin, "bias") is not None
+    return is_biased and nodes.dtype(node).itemsize < 4
+
+
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._build = Builder(graph)
@@ -133,7 +144,9 @@ class _Rewriter:
         counts = Counter[str]()
 
         def name_of(view: View, field: str) -> Name:
-            node = self._tensor(view, device, is_activation=field in ("x", "base", "branch"))
+            is_activation = field in ("x", "base", "branch")
+            widens = is_activation and isinstance(form, AdaLN)
+            node = self._tensor(view, device, is_activation=is_activation, widens=widens)
             if field != "x" and node in operands:
                 return operands[node]
             stem = _STEMS.get(field, field)
@@ -150,12 +163,16 @@ class _Rewriter:
         inductor.keep_channels_adjacent(op)
         return self._build.call(op, [node for node, _ in inputs], list(operands), text)
 
-    def _tensor(self, view: View, device: torch.device, *, is_activation: bool) -> Node:
+    def _tensor(
+        self, view: View, device: torch.device, *, is_activation: bool, widens: bool
+    ) -> Node:
         build, source = self._build, self._successor.get(view.node, view.node)
         if nodes.value(source).device != device:
             # A scalar on the host. Inductor passes it to a kernel in a way that CUDA graphs replay.
             one = build.shared(aten.full.default, (), 1.0, dtype=nodes.dtype(source), device=device)
             source = build.shared(aten.mul.Tensor, one, source)
+        if widens and _has_pending_bias(source):
+            source = build.shared(prims.convert_element_type.default, source, torch.float32)
         node = build.view(source, view.ops)
         has_channels = is_activation and view.shape and view.shape[-1] != 1
         if has_channels and as_size(nodes.value(node).stride(-1)) != 1:

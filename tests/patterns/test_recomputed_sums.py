@@ -64,3 +64,24 @@ def test_a_narrower_rounding_of_the_earlier_sum_is_kept():
     result = checked(function, *arguments())
     assert all(branches == 1 for _, branches in sums(result))
     assert "convert_element_type" in result.leftovers
+
+
+def test_two_streams_in_one_launch_leave_both_sums_unstored():
+    def function(x, gate, scale, weight):
+        streams = [each + gate * (each @ weight) for each in (x, x[:, :3].sin())]
+        joined = torch.cat([F.layer_norm(each, (WIDTH,)) * (1 + scale) for each in streams], 1)
+        branches = (joined @ weight).split([TOKENS, 3], 1)
+        return [each + gate * branch for each, branch in zip(streams, branches, strict=True)]
+
+    assert sums(checked(function, *arguments())) == [(False, 1)]
+
+
+@pytest.mark.parametrize(("bias", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])
+def test_the_bias_of_a_patch_embedding_is_not_rounded_in(bias, dtype):
+    def function(x, gate, scale, weight):
+        x = F.conv1d(x.mT, weight[..., None], gate[0, 0] if bias else None).mT.contiguous()
+        return F.layer_norm(x, (WIDTH,)) * (1 + scale)
+
+    graph = checked(function, *arguments()).after
+    (call,) = graph.find_nodes(op="call_function", target=torch.ops.fx_fusion.adaln.default)
+    assert [each.meta["val"].dtype for each in call.args[0]] == [dtype]
