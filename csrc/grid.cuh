@@ -8,6 +8,15 @@
 
 namespace fx_fusion {
 
+// The blocks that make up `resident` threads on an SM. Blackwell's code needs more registers than
+// that would leave.
+__device__ constexpr int blocks_for(int resident, int threads) {
+#if __CUDA_ARCH__ < 1000
+  if (resident > threads) return resident / threads;
+#endif
+  return 1;
+}
+
 // `shares` holds two words for each task: its blocks in one round, and its blocks in all.
 template <class Task, class... Others>
 __device__ __forceinline__ void run_share(const i64* words, const i64* shares, u32 round, u32 at) {

@@ -71,18 +71,18 @@ struct Operand {
                                                          : N * T::kBytes;
 
   // `column` is a multiple of N.
-  template <int N, bool kOnce = false>
+  template <int N, Role kRole = Role::table>
   static __device__ __forceinline__ Packed<T, N> load(const Row& row, int column) {
     Packed<T, N> packed;
     const char* from = address(row) + column * step(row);
-    packed.template read<kWidth<N>, kOnce>(from, kDense ? kWidth<N> : step(row));
+    packed.template read<kWidth<N>, kRole>(from, kDense ? kWidth<N> : step(row));
     return packed;
   }
 
-  template <int N>
+  template <int N, Role kRole>
   static __device__ __forceinline__ void store(const Row& row, int column, Packed<T, N> packed) {
     char* to = address(row) + column * step(row);
-    packed.template write<kWidth<N>>(to, kDense ? kWidth<N> : step(row));
+    packed.template write<kWidth<N>, kRole>(to, kDense ? kWidth<N> : step(row));
   }
 
   static __device__ __forceinline__ float value(const Row& row) { return load<1>(row, 0)[0]; }

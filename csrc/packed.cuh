@@ -47,6 +47,9 @@ struct boolean {
   static constexpr int kBytes = 1;
 };
 
+// How a tensor is read and written. The caches are told to let go of a streamed one.
+enum class Role { table, activation, streamed };
+
 template <int kBytes>
 struct alignas(kBytes) Access {
   u32 words[kBytes / 4];
@@ -68,15 +71,17 @@ struct Packed {
   }
 
   // Fills the vector from accesses of kWidth bytes that start `gap` bytes apart.
-  template <int kWidth, bool kOnce>
+  template <int kWidth, Role kRole>
   __device__ __forceinline__ void read(const char* from, i64 gap) {
 #pragma unroll
     for (int i = 0; i < kBytes / kWidth; ++i) {
       const char* at = from + i * gap;
       if constexpr (kWidth == 2) {
         words[i / 2] |= u32(*reinterpret_cast<const u16*>(at)) << (i % 2 * 16);
-      } else if constexpr (kWidth == 16 && kOnce) {
+      } else if constexpr (kWidth == 16 && kRole == Role::streamed) {
         load_once(at, words + 4 * i);
+      } else if constexpr (kWidth == 16 && kRole == Role::activation) {
+        load_now(at, words + 4 * i);
       } else {
         const auto access = *reinterpret_cast<const Access<kWidth>*>(at);
 #pragma unroll
@@ -85,13 +90,15 @@ struct Packed {
     }
   }
 
-  template <int kWidth>
+  template <int kWidth, Role kRole>
   __device__ __forceinline__ void write(char* to, i64 gap) const {
 #pragma unroll
     for (int i = 0; i < kBytes / kWidth; ++i) {
       char* at = to + i * gap;
       if constexpr (kWidth == 2) {
         *reinterpret_cast<u16*>(at) = u16(words[i / 2] >> (i % 2 * 16));
+      } else if constexpr (kWidth == 16 && kRole == Role::streamed) {
+        store_once(at, words + 4 * i);
       } else {
         Access<kWidth> access;
 #pragma unroll

@@ -27,6 +27,13 @@ __device__ __forceinline__ u32 pack_bfloats(float low, float high) {
   return bits;
 }
 
+// Reads 16 bytes. As volatile statements, these are issued before the arithmetic, in one run.
+__device__ __forceinline__ void load_now(const void* from, u32* words) {
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
 // Reads 16 bytes that are needed once, and leaves L1 to the weights and tables.
 __device__ __forceinline__ void load_once(const void* from, u32* words) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -34,10 +41,18 @@ __device__ __forceinline__ void load_once(const void* from, u32* words) {
                : "l"(from));
 }
 
-// The launch may begin while the kernel before it still runs, so this precedes every access.
+// Writes 16 bytes that L2 should evict first.
+__device__ __forceinline__ void store_once(void* to, const u32* words) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+// The launch may begin while the kernel before it still runs, so this precedes every access. It
+// lets the next launch begin in turn, if that has promised to wait in the same way.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -14,7 +14,7 @@ namespace fx_fusion {
 // From word kAt on: the second and third sizes, and as divisors the first size and the number of
 // thread groups along the third.
 template <int kAt, int Threads, int Width, int Vector, int Lanes, int Chunks, int Items, int Half,
-          bool kEven>
+          bool kEven, Role kRole>
 struct Tile {
   static constexpr int kThreads = Threads, kWidth = Width, kVector = Vector, kLanes = Lanes;
   static constexpr int kChunks = Chunks, kItems = Items, kHalf = Half;
@@ -37,7 +37,7 @@ struct Tile {
   }
 
   // Threads past the edge keep running, for the shuffles and barriers. They get a valid position,
-  // so that weights and tables need no guard.
+  // so that only stores need a guard.
   __device__ __forceinline__ Row row(int item) const {
     const u32 index = origin.item + item;
     return {origin.words, origin.first, origin.second, has_index(item) ? index : items - 1};
@@ -91,8 +91,8 @@ struct Tile {
   __device__ __forceinline__ Fetched<Source> fetch() {
     Fetched<Source> fetched;
     for_each([&](int item, int chunk) {
-      if (has_item(item) && has_chunk(chunk)) {
-        fetched.at[item][chunk] = Source::template load<kVector, true>(row(item), column(chunk));
+      if (has_chunk(chunk)) {
+        fetched.at[item][chunk] = Source::template load<kVector, kRole>(row(item), column(chunk));
       }
     });
     return fetched;
@@ -114,7 +114,9 @@ struct Tile {
     for_each([&](int item, int chunk) {
       auto& packed = rounded.at[item][chunk];
       packed = packed.round(values[item][chunk]);
-      if (has_item(item) && has_chunk(chunk)) Target::store(row(item), column(chunk), packed);
+      if (has_item(item) && has_chunk(chunk)) {
+        Target::template store<kVector, kRole>(row(item), column(chunk), packed);
+      }
     });
     assign(rounded);
   }

@@ -1,4 +1,4 @@
-"""The private torch APIs that the ops need. Those of the compiler are in `_compiler/inductor.py`."""
+"""The private torch APIs that the ops need. The compiler's are in `_compiler/inductor.py`."""
 
 from __future__ import annotations
 

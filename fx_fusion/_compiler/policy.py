@@ -40,7 +40,7 @@ def why_unable(device: torch.device, settings: Settings) -> str | None:
     if torch.version.hip is None and torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability(device)
         if 10 * major + minor < nvrtc.OLDEST_ARCH:
-            return f"the GPU is sm_{major}{minor}, and the kernels need sm_{nvrtc.OLDEST_ARCH} or later"
+            return f"the GPU is sm_{major}{minor}, and the kernels start at sm_{nvrtc.OLDEST_ARCH}"
     return nvrtc.why_unavailable()
 
 

@@ -15,6 +15,9 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
 from fx_fusion.patterns.forms import AdaLN, Addend, Residual, Rows
 
+_CHUNKS = (2, 3, 4, 5)  # the 16-byte loads of x that a thread may keep in flight
+_MOST_LANES = 256  # a larger block waits too long at its barriers
+
 
 class AdaLNFamily(Family[AdaLN[Strided]]):
     name = "adaln"
@@ -123,8 +126,14 @@ def _work(piece: Rows[Strided]) -> Work:
     *rows, width = piece.x.shape
     sizes = (1,) * (3 - len(rows)) + tuple(rows)
     vector = widest_vector(piece.x.dtype.itemsize, width)
-    items = 2 if width <= 8192 else 1  # two wider rows would spill from a block's registers
-    return Work(sizes, width, vector, chunks=2, items=items)
+    choices = [Work(sizes, width, vector, chunks, items=1, streams=True) for chunks in _CHUNKS]
+    fitting = [work for work in choices if work.wanted_lanes <= _MOST_LANES]
+    return min(fitting, key=_idle_slots, default=choices[2])
+
+
+def _idle_slots(work: Work) -> int:
+    (tiling,) = tile([work])
+    return tiling.lanes * tiling.chunks - work.slots
 
 
 functional, in_place = AdaLNFamily().define()

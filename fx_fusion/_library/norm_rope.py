@@ -10,9 +10,10 @@ from fx_fusion._library.family import Family, Result
 from fx_fusion._runtime.program import Program, template
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import WARP, Work, tile, widest_vector
-from fx_fusion.patterns.forms import Heads, NormRope
+from fx_fusion.patterns.forms import Heads, NormRope, tensors_of
 
 _LOADS = 4  # the 16-byte loads of x that a thread keeps in flight
+_LEAN_THREADS = 1024  # on one SM, which leaves each 64 registers
 
 
 class NormRopeFamily(Family[NormRope[Strided]]):
@@ -49,7 +50,8 @@ class NormRopeFamily(Family[NormRope[Strided]]):
     ) -> None:
         pieces = [piece for result in form.results for piece in result.pieces]
         targets = [output for parts in outputs for output in parts]
-        tilings = tile([_work(piece) for piece in pieces])
+        pairs = zip(pieces, targets, strict=True)
+        tilings = tile([_work(piece, in_place=output is piece.x) for piece, output in pairs])
         for piece, output, tiling in zip(pieces, targets, tilings, strict=True):
             shape = program.tile(tiling)
             tensors = program.activation(piece.x), program.activation(output)
@@ -85,21 +87,45 @@ def _reference(piece: Heads[Tensor]) -> Tensor:
     return reference.rotate(reference.normalise(x, piece.norm), piece.rotation)
 
 
-def _work(piece: Heads[Strided]) -> Work:
+def _work(piece: Heads[Strided], in_place: bool) -> Work:
+    """See "Launch shapes" in docs/performance.md for the measurements behind these choices."""
     x, rotation = piece.x, piece.rotation
     *sizes, width = x.shape
+    across = piece.norm is not None and piece.norm.across_heads
+    has_head_tables = bool(rotation and rotation.cos.broadcast_strides(5)[2])
     pairs = rotation.cos.shape[-2] if rotation else 0
     half = pairs if rotation and not rotation.interleaved else 0
     lengths = (half, width // 2) if half else (2 * pairs, width)
-    vector = widest_vector(x.dtype.itemsize, *lengths)
+    vector, loads = widest_vector(x.dtype.itemsize, *lengths), _LOADS
+    # A block that waits at a barrier needs many others beside it, which takes few registers.
+    is_lean = across and not has_head_tables and _is_plain(piece)
+    if has_head_tables:
+        loads //= 2  # the tables take the other half of the registers
+    elif is_lean and half and vector == 8:
+        vector, loads = 4, 2 * loads  # the same bytes, from half as many columns of the tables
     span = 2 if half else 1
-    loads = _LOADS
-    if rotation and rotation.cos.broadcast_strides(5)[2]:
-        loads //= 2  # a table for each head takes the other half of the registers
     chunks = min(loads, span * -(-width // (vector * span * WARP)))
-    items = _items(sizes[2], most=max(1, loads // chunks))
-    across = piece.norm is not None and piece.norm.across_heads
-    return Work(tuple(sizes), width, vector, loads, items, half, across, items_are_heads=True)
+    return Work(
+        tuple(sizes),
+        width,
+        vector,
+        loads,
+        _items(sizes[2], most=max(1, loads // chunks)),
+        half,
+        across,
+        items_are_heads=True,
+        streams=in_place and not across,
+        resident=_LEAN_THREADS if is_lean else 0,
+    )
+
+
+def _is_plain(piece: Heads[Strided]) -> bool:
+    """Whether the piece is known to fit the registers of `_LEAN_THREADS` without a spill."""
+    norm, tensors = piece.norm, list(tensors_of(piece))
+    is_narrow = all(
+        each.dtype.itemsize <= (4 if field in ("cos", "sin") else 2) for each, field in tensors
+    )
+    return is_narrow and len(tensors) <= 4 and norm is not None and norm.kind == "rms"
 
 
 def _items(heads: int, most: int) -> int:

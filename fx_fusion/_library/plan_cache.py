@@ -16,7 +16,7 @@ P = TypeVar("P")
 
 
 class PlanCache(Generic[P]):
-    """Reading layouts from Python takes longer than a launch, so recent ones are compared in C++."""
+    """Reading layouts in Python takes longer than a launch, so C++ compares the recent ones."""
 
     def __init__(self, make: Callable[[int, list[Tensor], str, list[int]], P]) -> None:
         self._make = make

@@ -28,7 +28,7 @@ using namespace fx_fusion;
 
 {aliases}
 
-extern "C" __global__ void __launch_bounds__({threads})
+extern "C" __global__ void __launch_bounds__({bounds})
 {name}(const Arguments<{count}> arguments) {{
   {call}(arguments.words);
 }}
@@ -59,6 +59,12 @@ def _divisor(number: int) -> tuple[int, int, int]:
     return number, (((1 << shift) - number) << 32) // number + 1, shift
 
 
+def _launch_bounds(tilings: list[Tiling]) -> str:
+    threads = tilings[0].threads
+    asked = [tiling.work.resident for tiling in tilings if tiling.work.resident is not None]
+    return f"{threads}, blocks_for({min(asked)}, {threads})" if asked else str(threads)
+
+
 class Program:
     """Each method returns the C++ type of one part of a task; see `csrc/operand.cuh`."""
 
@@ -74,7 +80,8 @@ class Program:
         first, *others = work.sizes
         at = self._append(*others, *_divisor(first), *_divisor(tiling.groups))
         shape = (work.width, work.vector, tiling.lanes, tiling.chunks, tiling.items, work.half)
-        return self._alias("Tile", template("Tile", at, tiling.threads, *shape, tiling.is_even))
+        traits = tiling.is_even, "Role::streamed" if work.streams else "Role::activation"
+        return self._alias("Tile", template("Tile", at, tiling.threads, *shape, *traits))
 
     def scalar(self, value: float | None) -> str:
         if value is None:
@@ -95,7 +102,7 @@ class Program:
         return template("Operand", _TYPES[tensor.dtype], tensor.slot, at, *layout)
 
     def activation(self, tensor: Strided | None) -> str:
-        """An operand that is taken to vary by item, so that one token needs no kernel of its own."""
+        """An operand taken to vary by item, so that one token needs no kernel of its own."""
         return self.operand(tensor, varies=True)
 
     def coefficient(self, coefficient: Coefficient[Strided] | None) -> str:
@@ -143,7 +150,7 @@ class Program:
         source = _SOURCE.format(
             family=self._family,
             aliases="\n".join(self._aliases),
-            threads=threads,
+            bounds=_launch_bounds(tilings),
             name=name,
             count=len(self._words),
             call=template("run_tasks", at, *(task for task, _ in self._tasks)),

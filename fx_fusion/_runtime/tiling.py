@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 WARP = 32
 MOST_THREADS = 1024
-USUAL_THREADS = 128
+USUAL_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Work:
     half: int = 0  # the distance between the channels of a rotate-half pair
     across: bool = False  # whether one norm spans all the items
     items_are_heads: bool = False
+    streams: bool = False  # whether the caches should let go of the activations
+    resident: int | None = None  # the threads that an SM must hold; None lets the compiler choose
 
     @property
     def span(self) -> int:

@@ -23,6 +23,7 @@ LEAST_SHARED_BYTES = 99 * 1024  # for one block on sm_86, sm_89 and sm_120
 COMMON = {
     "two streams": norm_rope(heads=(24, 24), width=128, tokens=(2, 3)),
     "across heads": norm_rope(heads=(40, 40), width=128, packed=True, **ACROSS),
+    "across heads, rotate-half": norm_rope(heads=(32,), width=128, **ACROSS, **HALVES),
     "a table for each head": norm_rope(
         heads=(32,), width=128, table="BSH", half_width=True, in_place=True, **ACROSS, **HALVES
     ),

@@ -49,12 +49,19 @@ inline u32 pack_bfloats(float low, float high) {
 
 inline void wait_for_earlier_kernels() {}
 
-inline void load_once(const void* from, u32* words) {
-  struct alignas(16) Vector {
-    u32 words[4];
-  };
+struct alignas(16) Vector {
+  u32 words[4];
+};
+
+inline void load_now(const void* from, u32* words) {
   const Vector vector = *static_cast<const Vector*>(from);
   for (int i = 0; i < 4; ++i) words[i] = vector.words[i];
+}
+
+inline void load_once(const void* from, u32* words) { load_now(from, words); }
+
+inline void store_once(void* to, const u32* words) {
+  *static_cast<Vector*>(to) = {words[0], words[1], words[2], words[3]};
 }
 
 }  // namespace fx_fusion
