@@ -28,6 +28,7 @@ class Fold(Unproved):
     """It could be followed if `axis` were two axes, the inner one of size `inner`."""
 
     def __init__(self, axis: Axis, inner: Size) -> None:
+        super().__init__()  # with no message, which would pass for a reason
         self.axis, self.inner = axis, inner
 
 
@@ -35,6 +36,7 @@ class Cut(Unproved):
     """It could be followed on either side of `at` along `axis`."""
 
     def __init__(self, axis: Axis, at: Size) -> None:
+        super().__init__()
         self.axis, self.at = axis, at
 
 

@@ -43,9 +43,10 @@ class NormRopeFinder:
     def site(self, seed: Node, *, joins: bool = True) -> Site:
         """The largest site around a rotation or a norm."""
         reason = ""
-        for end, width in reversed(list(self._ends(seed, joins))):
+        ends = reversed(list(self._ends(seed, joins)))
+        for end, axes in ((end, axes) for end, width in ends for axes in _frames(end, width)):
             try:
-                axes, described = self._reader.describe(end, _frame(end, width))
+                axes, described = self._reader.describe(end, axes)
                 found = {node for _, piece in described.pieces for node in piece.claims}
                 if seed in found:
                     site = self._site(end, axes, described)
@@ -104,11 +105,17 @@ class NormRopeFinder:
         return site
 
 
-def _frame(end: Node, width: int) -> tuple[Axis, ...]:
-    """The op has three dimensions in front of the channels, so any more go into the batch."""
-    axes = frame(nodes.shape(end), width)
-    sizes = [axis.size for axis in axes if axis.size != 1]
-    return frame([product(sizes[:-3]), *sizes[-3:]]) if len(sizes) > 4 and width > 1 else axes
+def _frames(end: Node, width: int) -> list[tuple[Axis, ...]]:
+    """The op has three dimensions in front of the channels. Of more, some must be merged."""
+    try:
+        axes = frame(nodes.shape(end), width)
+    except Unproved:
+        return []
+    rows = [axis.size for axis in axes[:-1] if axis.size != 1]
+    if (run := len(rows) - 2) < 2:
+        return [axes]
+    merged = ([*rows[:at], product(rows[at : at + run]), *rows[at + run :]] for at in range(3))
+    return [frame([*each, width]) for each in merged]
 
 
 def _is_sole_use(rotated: Node, norm: Node) -> bool:

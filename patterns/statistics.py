@@ -117,6 +117,12 @@ def _root_mean_square(node: Node, is_reciprocal: bool) -> Statistic:
 def _length(node: Node) -> Statistic:
     rounded = {nodes.dtype(node)}
     root, floor = _unmoved(node.args[0], rounded), node.args[1]
+    k: Any = 1
+    if op(root) is aten.mul:  # max(k · length, floor) is k · max(length, floor / k)
+        rounded.add(nodes.dtype(root))
+        root, k = _unmoved(root.args[0], rounded), root.args[1]
+    if type(k) not in (int, float) or not 0 < k < math.inf:
+        raise Unproved
     if _exponent(root) != 0.5 or not isinstance(floor, int | float):
         raise Unproved
     total, others = _radicand(root, rounded)
@@ -124,7 +130,7 @@ def _length(node: Node) -> Statistic:
     if others or centred or weight != 1 or not 0 <= floor < math.inf:
         raise Unproved
     rounded.add(nodes.dtype(root))
-    return Statistic(node, True, "l2", source, width, float(floor), 1.0, frozenset(rounded))
+    return Statistic(node, True, "l2", source, width, floor / k, 1 / k, frozenset(rounded))
 
 
 def _radicand(root: Node, rounded: set[torch.dtype]) -> tuple[Term, list[Term]]:

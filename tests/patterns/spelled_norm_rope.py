@@ -146,6 +146,11 @@ def scaled_l2_norm(q: Q, w: W, cos: LOW, sin: LOW):
     return halves(F.normalize(q, dim=-1) * 4.0 * w, cos, sin)
 
 
+@case(norm_rope=1)
+def scaled_length_with_a_floor(q: Q, w: W, cos: LOW, sin: LOW):
+    return halves(q / (q.norm(dim=-1, keepdim=True) * 0.25).clamp(min=1.0) * w, cos, sin)
+
+
 # Axes and inputs
 
 
@@ -181,6 +186,11 @@ def no_batch(q: "S H D", w: W, cos: LOW, sin: LOW):
 
 @case(norm_rope=1)
 def frames_in_front_of_the_tokens(q: "B T S H D", w: W, cos: LOW, sin: LOW):
+    return halves(rms(q, w), cos, sin)
+
+
+@case(norm_rope=1)
+def tokens_in_frames(q: "B T S H D", w: W, cos: "T S 1 D", sin: "T S 1 D"):
     return halves(rms(q, w), cos, sin)
 
 

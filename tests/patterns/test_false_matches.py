@@ -174,6 +174,10 @@ def linear_attention(q: Q, state: "B H D D"):
     return rms(q).relu().transpose(1, 2) @ state
 
 
+def four_dimensions_of_rows(q: "B S T H D", cos: "S 1 H D", sin: "S 1 H D"):
+    return halves(q, cos, sin)
+
+
 def four_tables(q: Q, t0: "D/2", t1: "D/2", t2: "D/2", t3: "D/2"):
     a, b = rms(q).chunk(2, -1)
     return torch.cat([a * t0 + b * t1, a * t2 + b * t3], -1)
@@ -194,6 +198,7 @@ def result_in_float64(q: Q, table: "S 1 D/2 complex128"):
         (pairs_change_places, "in the input as in the result"),
         (pairs_change_places_with_no_norm, "in the input as in the result"),
         (linear_attention, "into the elementwise op after it"),
+        (four_dimensions_of_rows, "its layout is not one of rows"),
         (four_tables, "keep cos in one, sin in one"),
         (rounded_to_bfloat16, "rounds to torch.bfloat16"),
         (result_in_float64, "torch.float64"),

@@ -25,7 +25,7 @@ def check_case(name, dtype, dynamic, **sizes):
 @pytest.mark.parametrize(("dtype", "dynamic"), SETTINGS)
 @pytest.mark.parametrize("name", CASES)
 def test_spelling(name, dtype, dynamic):
-    if dynamic and name == "tokens_reshaped_to_frames":
+    if dynamic and name == "tokens_reshaped_to_frames" and torch.__version__ < "2.15":
         pytest.skip("frames · (tokens // frames) is not proved to be tokens")
     check_case(name, dtype, dynamic)
 
