@@ -22,7 +22,7 @@ COUNTED = ("norm_rope", "norm_only", "rope_only", "modulate")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
 _TOP = "(top)"
-_PLUMBING = ("_modules", "_orig_mod", "__self__", "__closure__", "cell_contents")
+_PLUMBING = ("_modules", "_orig_mod", "__dict__", "__self__", "__closure__", "cell_contents")
 
 
 @dataclass(frozen=True)

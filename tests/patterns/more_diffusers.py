@@ -174,7 +174,7 @@ def skyreels_v2(make):
     return diffusers.SkyReelsV2Transformer3DModel(**config), inputs
 
 
-@model(2, 2, 0, 2)  # a graph break in the loop leaves the output head to run in eager mode
+@model(2, 2, 0, 3)
 def ace_step(make):
     sigma = make.sigma().to(make.dtype)
     inputs = denoising(
