@@ -48,7 +48,9 @@ def test_every_site_is_found_and_fused(name, dtype, dynamic):
     assert report.counts == {kind: getattr(EXPECTED[name], kind) for kind in report.counts}
     assert all(row.fused for row in report.sites if row.kind in ("norm_rope", "modulate")), report
     assert not any(row.kind == "near_miss" for row in report.sites), report
-    assert any(isinstance(size, str) for row in report.sites for size in row.shape) == dynamic
+    # Dynamo itself fixes the sizes of the edit model.
+    is_symbolic = dynamic and name != "qwen_image_edit"
+    assert any(isinstance(size, str) for row in report.sites for size in row.shape) == is_symbolic
 
 
 @pytest.mark.parametrize(
