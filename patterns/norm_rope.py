@@ -43,8 +43,9 @@ class NormRopeFinder:
     def site(self, seed: Node, *, joins: bool = True) -> Site:
         """The largest site around a rotation or a norm."""
         reason = ""
-        ends = reversed(list(self._ends(seed, joins)))
-        for end, axes in ((end, axes) for end, width in ends for axes in _frames(end, width)):
+        largest_first = reversed(list(self._ends(seed, joins)))
+        options = ((end, axes) for end, width in largest_first for axes in _frames(end, width))
+        for end, axes in options:
             try:
                 axes, described = self._reader.describe(end, axes)
                 found = {node for _, piece in described.pieces for node in piece.claims}
