@@ -13,6 +13,16 @@ def current_raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def empty_on_gpu(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: int
+) -> Tensor:
+    """Skips the dispatcher where it can, as Inductor's code does."""
+    if device != torch._C._cuda_getDevice():
+        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
+    guards: Any = torch._C._dynamo.guards
+    return guards._empty_strided_cuda(shape, strides, dtype)
+
+
 def layout_matcher(tensors: list[Tensor]) -> Callable[..., bool]:
     """Tests as many tensors for these shapes, strides, dtypes and devices. It may miss a match."""
     guards: Any = torch._C._dynamo.guards.TensorGuards

@@ -216,5 +216,5 @@ def _apart(first: Index, second: Index) -> bool:
 
 def _takes_any_strides(node: Node) -> bool:
     target = getattr(node.target, "twin", node.target)
-    is_builtin = getattr(target, "namespace", "") in ("aten", "prims")
-    return is_builtin or torch.Tag.flexible_layout in getattr(target, "tags", ())
+    is_known = getattr(target, "namespace", "") in ("aten", "prims", "fx_fusion")
+    return is_known or torch.Tag.flexible_layout in getattr(target, "tags", ())

@@ -21,6 +21,7 @@ from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
 from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
+from fx_fusion._torch import empty_on_gpu
 from fx_fusion.patterns.forms import tensors_of
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
@@ -80,7 +81,10 @@ class Family(abc.ABC, Generic[F]):
             returns = "Tensor[]" if self.twin_returns or not in_place else "()"
             inputs = "Tensor(a!)[]" if in_place else "Tensor[]"
             schema = f"{name}({inputs} inputs, Tensor[] operands, str form) -> {returns}"
-            LIBRARY.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+            # Both take any strides, but on the functional op this tag would override the layout
+            # that the rewrite asks Inductor for.
+            layout = (torch.Tag.flexible_layout,) if in_place else ()
+            LIBRARY.define(schema, tags=(*layout, torch.Tag.pt2_compliant_tag))
             op = Op(self, in_place)
             LIBRARY.impl(name, op.run_reference, "CPU")
             LIBRARY.impl(name, op.run_kernel, "CUDA")
@@ -192,7 +196,8 @@ class Op:
 
     def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
         plan, pointers = self.plan(inputs, operands, form)
-        fresh = plan.allocate() if plan.fresh else []
+        device = plan.device.index
+        fresh = [empty_on_gpu(each.shape, each.strides, each.dtype, device) for each in plan.fresh]
         pointers += map(Tensor.data_ptr, fresh)
         plan.launcher(pointers)
         return fresh if self._returns else None
