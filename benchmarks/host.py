@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import measure, variants
 from benchmarks.case import Row, Settings, Steps
@@ -16,27 +17,15 @@ ROUNDS, CALLS = 9, 100  # too few launches to fill the GPU's queue and block on 
 HOST = ("grouped@1", "grouped@64", "adaln@1")
 
 
-class _LastOp(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(op, *args, **(kwargs or {}))
-        if op.namespace == "fx_fusion":
-            self.call = call
-        return call()
-
-
-def _bare_op(name: str, inputs: list[Tensor], in_place: bool) -> Callable[[], Any]:
-    """The `torch.ops.fx_fusion` call alone, which is what Inductor's generated code makes."""
-    from fx_fusion import ops
-
-    inputs = [tensor.clone() for tensor in inputs]
-    with _LastOp() as last:
-        if name.startswith("adaln"):
-            (ops.adaln_ if in_place else ops.adaln)(*inputs)
-        else:
-            q, k, wq, wk, cos, sin = inputs
-            norm_rope = ops.norm_rope_ if in_place else ops.norm_rope
-            norm_rope(q, k, rope=(cos, sin), interleaved=False, q_weight=wq, k_weight=wk)
-    return last.call
+def _bare_op(name: str, inputs: list[Tensor], device: str, in_place: bool) -> Callable[[], Any]:
+    """The `torch.ops.fx_fusion` call alone, with the arguments that Inductor's code gives it."""
+    family = "adaln" if name.startswith("adaln") else "norm_rope"
+    compiled = variants.build(SWEEP[name].fn, "forced", device, *inputs)
+    functional = getattr(torch.ops.fx_fusion, family)
+    with mock.patch.object(functional, "default", wraps=functional.default) as spy:
+        compiled(*(tensor.clone() for tensor in inputs))
+    op = getattr(torch.ops.fx_fusion, family + "_" * in_place).default
+    return partial(op, *spy.call_args.args)
 
 
 def _host_us(run: Callable[[], Any], device: str, calls: int) -> float:
@@ -52,10 +41,10 @@ def steps(name: str, settings: Settings) -> Steps:
     inputs = site.inputs(device)
     rows: dict[str, Row] = {}
     runs = {}
-    for variant in settings.pick(("inductor", "ours", "forced", "op", "op_in_place"), ("eager",)):
+    for variant in settings.pick(("inductor", "ours", "op", "op_in_place"), ("eager",)):
         with variants.attempt(rows, variant):
             if variant.startswith("op"):
-                runs[variant] = _bare_op(name, inputs, in_place=variant == "op_in_place")
+                runs[variant] = _bare_op(name, inputs, device, in_place=variant == "op_in_place")
             else:
                 runs[variant] = partial(variants.build(site.fn, variant, device, *inputs), *inputs)
     yield None
