@@ -14,7 +14,7 @@ from torch.fx import Node
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step, follow
-from fx_fusion.patterns.forms import Addend, Residual, tensors_of
+from fx_fusion.patterns.forms import Addend, Residual
 from fx_fusion.patterns.index import Index, Unproved
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.norms import Norms, norm_at
@@ -135,7 +135,8 @@ def stored_nodes(match: ResidualMatch, part: Range, inner: Container[Node]) -> l
 def is_better_recomputed(match: ResidualMatch, stored: list[Node], inner: Container[Node]) -> bool:
     """Whether the sum's one later reader should add its parts again, as Inductor's would.
 
-    Storing costs a write and a read. On a tie in bytes, what counts is the rounding that it adds.
+    Storing costs a write and a read, as much as reading two parts again. On that tie, what counts
+    is the rounding that storing adds. Inductor reads a gate for each token again, too.
     """
     later = [
         user
@@ -148,7 +149,7 @@ def is_better_recomputed(match: ResidualMatch, stored: list[Node], inner: Contai
     if match.residual.norm or match.residual.limit:
         return False
     count, dtype = nodes.numel(stored[0]), nodes.dtype(stored[0])
-    parts = [each for each, _ in tensors_of((match.x, match.residual))]
+    parts = [match.x, match.residual.base, *(each.branch for each in match.residual.earlier)]
     again = sum(nodes.dtype(each.node).itemsize for each in parts if views.extent(each) == count)
     return again < 2 * dtype.itemsize or (again == 2 * dtype.itemsize and dtype != torch.float32)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch.fx import Graph, Node
@@ -73,6 +73,7 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
     """Sets `declined` on each site that is to be left to Inductor."""
     fixed = stride_sensitive(graph)
     first_write = next((node for node in graph.nodes if _writes(node)), None)
+    stored = {node for site in sites for node in site.replaced}
     for site in sites:
         if site.declined:
             continue
@@ -85,7 +86,7 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
         elif first_write is not None and first_write < max(site.replaced):
             site.declined = "the graph writes to a tensor before the site ends"
         else:
-            site.declined = _why_unsupported(site) or why_not_worthwhile(site, settings)
+            site.declined = _why_unsupported(site) or why_not_worthwhile(site, settings, stored)
     while _decline_shared(graph, sites):
         pass
 
@@ -109,8 +110,11 @@ def stride_sensitive(graph: Graph) -> set[Node]:
     return set(nodes.ancestors(roots, inputs))
 
 
-def why_not_worthwhile(site: Site, settings: Settings) -> str | None:
-    """Our ops are opaque to Inductor, so a neighbour that it would have fused gets its own pass."""
+def why_not_worthwhile(site: Site, settings: Settings, stored: Container[Node]) -> str | None:
+    """Our ops are opaque to Inductor, so a neighbour that it would have fused gets its own pass.
+
+    `stored` holds the results of all sites.
+    """
     kinds = {part.kind for part in site.parts}
     after = [user for node in site.replaced for user in nodes.consumers(node, nodes.is_view)]
     if kinds == {"linear_gelu"}:
@@ -121,21 +125,29 @@ def why_not_worthwhile(site: Site, settings: Settings) -> str | None:
             for user in after
         ):
             return "Inductor fuses the GELU into the elementwise op after it"
-    if kinds == {"norm_only"} and _stores_its_inputs(site):
-        return "Inductor fuses this norm into the elementwise op before it, which is faster"
+    is_light = kinds in ({"norm_only"}, {"rope_only"}) or _only_narrows(site)
+    if is_light and _stores_its_inputs(site, stored):
+        return "Inductor fuses it into the elementwise op before it, which is faster"
     computes = [nodes.is_elementwise(user) and op(user) not in nodes.MOVES for user in after]
     if kinds == {"norm_only"} and all(computes):
         return "Inductor fuses this norm into the elementwise op after it, which saves a pass"
     return None
 
 
-def _stores_its_inputs(site: Site) -> bool:
+def _only_narrows(site: Site) -> bool:
+    """Whether it is an AdaLN with no residual, from float32 to 16 bits."""
+    return isinstance(site.form, AdaLN) and all(
+        piece.residual is None and nodes.dtype(piece.x.node).itemsize > site.form.dtypes[0].itemsize
+        for piece in site.form.pieces
+    )
+
+
+def _stores_its_inputs(site: Site, stored: Container[Node]) -> bool:
     """Whether each input is elementwise work that only an opaque op would force into memory."""
     inner = between(site.replaced, site.leaves)
     return all(
-        nodes.is_elementwise(view.node) and inner.issuperset(nodes.readers(view.node))
-        for view, field in tensors_of(site.form)
-        if field == "x"
+        nodes.is_elementwise(x) and x not in stored and inner.issuperset(nodes.readers(x))
+        for x in (view.node for view, field in tensors_of(site.form) if field == "x")
     )
 
 

@@ -10,6 +10,7 @@ from spelled_adaln import ROW, X, ln, modulate
 from spelled_norm_rope import EPS, LOW, Q, adjacent, halves, inverse_rms, rms
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fx_fusion._compiler import policy
 from fx_fusion.patterns.recognise import recognise
 
 
@@ -66,7 +67,8 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_look_alike(name):
+def test_look_alike(name, monkeypatch):
+    monkeypatch.setattr(policy, "why_not_worthwhile", lambda *site: None)  # fuses all it finds
     function, sites = LOOK_ALIKES[name]
     inputs = [torch.randn(4, 4, 4, 4) for _ in range(4)]  # no shape tells the axes apart
     assert checked(function, *inputs).fused == sites

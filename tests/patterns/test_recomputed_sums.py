@@ -1,4 +1,4 @@
-"""A residual sum is stored only where adding its parts again would move more bytes."""
+"""A residual sum is stored only where Inductor would round it too, or where that saves bytes."""
 
 import pytest
 import torch
@@ -44,8 +44,8 @@ def test_float32_has_no_rounding_to_save():
     assert sums(checked(blocks(4), *arguments(torch.float32))) == [(True, 1)] * 3
 
 
-def test_a_gate_for_each_token_is_not_read_twice():
-    assert sums(checked(blocks(4), *arguments(gates=TOKENS))) == [(True, 1)] * 3
+def test_a_gate_for_each_token_is_read_again_as_inductor_does():
+    assert sums(checked(blocks(3), *arguments(gates=TOKENS))) == [(False, 1), (True, 2)]
 
 
 def test_a_sum_that_the_next_site_cannot_add_again_is_stored():
