@@ -18,6 +18,8 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(root, ignore_errors=True))
     os.environ["FX_FUSION_CACHE_DIR"] = os.path.join(root, "kernels")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(root, "inductor")
+    # Inductor's scalar C++ builds in half the time, and spares each process a probe of the CPU.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
     torch.set_num_threads(1)
 
 
