@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from fx_fusion._compiler import inductor, passes, policy
+from fx_fusion._compiler import agreement, inductor, passes, policy
 from fx_fusion._config import config, current_settings
+
+Options = dict[str, Any]
+Compile = Callable[[Options], Any]
 
 
 class Backend:
@@ -28,7 +31,8 @@ class Backend:
         **naming: str,
     ) -> Any:
         given = {key.replace("-", "_"): value for key, value in (options or {}).items()}
-        return inductor.compile_graph(module, inputs, mode, _with_passes(inputs, given), **naming)
+        compile_with = functools.partial(inductor.compile_graph, module, inputs, mode, **naming)
+        return _compile(module, inputs, given, compile_with)
 
     def reset(self) -> None:
         if torch.cuda.is_initialized():
@@ -42,16 +46,20 @@ def join_plain_compile() -> None:
     Inductor's global config would not do: it is kept for each thread, and whoever sets a pass
     there or in `options` replaces ours.
     """
-    inductor.amend_options(
-        lambda inputs, given: _with_passes(inputs, given) if config.enabled else given
-    )
+
+    def handle(module: GraphModule, inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
+        return _compile(module, inputs, given, stock) if config.enabled else stock(given)
+
+    inductor.intercept(handle)
 
 
-def _with_passes(inputs: Sequence[Any], given: dict[str, Any]) -> dict[str, Any]:
+def _compile(module: GraphModule, inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
     settings = current_settings()
     # The passes warn too, but do not run on a cache hit.
     policy.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
-    return given | passes.hooks(settings, given)
+    return agreement.compile_with_peers(
+        module, lambda agreed: stock(given | passes.hooks(settings, given, agreed))
+    )
 
 
 backend = Backend()

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._compiler import inductor
 from fx_fusion.patterns import nodes
@@ -112,6 +112,13 @@ def make_room(outputs: Sequence[Node], leaves: Sequence[Node]) -> Node | None:
 def _has_effect(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_random and "attention" not in str(node.target)
+
+
+def substitute(node: Node, value: Node | int) -> None:
+    """Like `replace_all_uses_with`, which takes no plain number."""
+    for user in list(node.users):
+        given = user.args, user.kwargs
+        user.args, user.kwargs = map_arg(given, lambda each: value if each is node else each)
 
 
 def refresh_views(node: Node) -> None:

@@ -45,16 +45,19 @@ def compile_graph(
     return torch._TorchCompileInductorWrapper(mode, options, None, **naming)(module, inputs)
 
 
-def amend_options(amend: Callable[[Sequence[Any], dict[str, Any]], dict[str, Any]]) -> None:
-    """Has `backend="inductor"` compile each graph with `amend(its inputs, the user's options)`."""
+def intercept(handle: Callable[..., Any]) -> None:
+    """Has `backend="inductor"` call `handle(module, inputs, options, compile_with_options)`."""
     wrapper: Any = torch._TorchCompileInductorWrapper
     stock = wrapper.__call__
 
     @functools.wraps(stock)
     def call(self: Any, module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        amended = copy.copy(self)  # Dynamo's guards compare the original
-        amended.config = amend(inputs, self.config)
-        return stock(amended, module, inputs, **kwargs)
+        def compile_with(options: dict[str, Any]) -> Any:
+            amended = copy.copy(self)  # Dynamo's guards compare the original
+            amended.config = options
+            return stock(amended, module, inputs, **kwargs)
+
+        return handle(module, inputs, self.config, compile_with)
 
     wrapper.__call__ = call
 
@@ -62,6 +65,16 @@ def amend_options(amend: Callable[[Sequence[Any], dict[str, Any]], dict[str, Any
 def overload_of(op: Any) -> Any:
     """The op behind a `torch.library.custom_op`, or else `op` itself."""
     return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def store_and_place(group_name: Any) -> tuple[Any, int, int] | None:
+    """A process group's store, our rank and its size. None if there are no real peers behind it."""
+    from torch.distributed import distributed_c10d as c10d
+
+    group = c10d._resolve_process_group(group_name)
+    if group not in c10d._world.pg_map or c10d.get_backend(group) == "fake":
+        return None
+    return c10d._get_process_group_store(group), group.rank(), group.size()
 
 
 def reset_cuda_graphs() -> None:

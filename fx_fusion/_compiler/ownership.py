@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from fx_fusion import _library
 from fx_fusion._compiler import inductor
+from fx_fusion._compiler.gathered import is_collective
 from fx_fusion._compiler.policy import READS_STRIDES, stride_sensitive
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Element, follow
@@ -158,12 +159,7 @@ def _is_alone(call: Node, x: Node, base: Node, needed: Container[Node]) -> bool:
 
 def _sees_storage(reader: Node) -> bool:
     """Whether the reader may reach beyond the view that it is given, or use it at any time."""
-    return reader.op == "output" or op(reader) in READS_STRIDES or _is_collective(reader)
-
-
-def _is_collective(node: Node) -> bool:
-    namespace = getattr(node.target, "namespace", "")
-    return "c10d" in namespace or namespace in ("_dtensor", "symm_mem")
+    return reader.op == "output" or op(reader) in READS_STRIDES or is_collective(reader)
 
 
 def _is_view_of(user: Node, node: Node) -> bool:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from torch.fx import Graph
 
 from fx_fusion._compiler import inductor, policy
+from fx_fusion._compiler.agreement import Agreed
 from fx_fusion._compiler.fuse import fuse
 from fx_fusion._compiler.inplace import go_in_place, inplace_map
+from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings, current_settings
 
 PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
@@ -25,12 +28,15 @@ class _Pass(inductor.GraphPass):
 
     settings: Settings
     theirs: tuple[Callable[..., Any], ...] = ()
-    run: ClassVar[Callable[[Graph, Settings], Any]]
+    agreed: Agreed = ()
 
     def __call__(self, graph: Graph, **context: Any) -> None:
         for each in self.theirs:
             inductor.run_pass(each, graph, context)
-        type(self).run(graph, self.settings)
+        self.run(graph)
+
+    @abc.abstractmethod
+    def run(self, graph: Graph) -> None: ...
 
     def uuid(self) -> str | None:
         """None, which turns caching off, if one of the user's passes has no identity."""
@@ -38,16 +44,19 @@ class _Pass(inductor.GraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = (self.settings, theirs, twins, policy.environment())
+        state = (self.settings, self.agreed, theirs, twins, policy.environment())
         return hashlib.sha256(f"{type(self).__name__}{_sources()}{state}".encode()).hexdigest()
 
 
 class FusePass(_Pass):
-    run = staticmethod(fuse)
+    def run(self, graph: Graph) -> None:
+        rotate_shards(graph, self.settings, self.agreed)
+        fuse(graph, self.settings)
 
 
 class InPlacePass(_Pass):
-    run = staticmethod(go_in_place)
+    def run(self, graph: Graph) -> None:
+        go_in_place(graph, self.settings)
 
 
 def options() -> dict[str, Any]:
@@ -59,7 +68,7 @@ def options() -> dict[str, Any]:
     return hooks(current_settings(), {})
 
 
-def hooks(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
+def hooks(settings: Settings, given: Mapping[str, Any], agreed: Agreed = ()) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
     for name, kind in ((PRE, FusePass), (POST, InPlacePass)):
@@ -71,7 +80,7 @@ def hooks(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
                 theirs += each.theirs
             else:
                 theirs.append(each)
-        chained[name] = kind(chosen, tuple(theirs))
+        chained[name] = kind(chosen, tuple(theirs), agreed)
     return chained
 
 

@@ -72,7 +72,7 @@ def is_wanted(site: Site, settings: Settings) -> bool:
 def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
     """Sets `declined` on each site that is to be left to Inductor."""
     fixed = stride_sensitive(graph)
-    first_write = next((node for node in graph.nodes if _writes(node)), None)
+    first_write = next((node for node in graph.nodes if writes(node)), None)
     stored = {node for site in sites for node in site.replaced}
     for site in sites:
         if site.declined:
@@ -155,7 +155,7 @@ def _flag(site: Site) -> str:
     return FLAGS[type(site.form)]
 
 
-def _writes(node: Node) -> bool:
+def writes(node: Node) -> bool:
     return schema(node) is not None and schema(node).is_mutable
 
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from fx_fusion import _library
 from fx_fusion._compiler import inductor
-from fx_fusion._compiler.builder import Builder, make_room, refresh_views
+from fx_fusion._compiler.builder import Builder, make_room, refresh_views, substitute
 from fx_fusion._library import codec
 from fx_fusion._library.codec import Name
 from fx_fusion.patterns import nodes
@@ -81,12 +81,6 @@ def _merged(group: list[Site]) -> Site:
     return Site([part for site in group for part in site.parts], form, outputs)
 
 
-def _substitute(node: Node, value: Node | int) -> None:
-    for user in list(node.users):
-        given = user.args, user.kwargs
-        user.args, user.kwargs = map_arg(given, lambda each: value if each is node else each)
-
-
 def _has_pending_bias(node: Node) -> bool:
     """Whether `node` is a convolution's result, whose bias Inductor adds only where it is read.
 
@@ -136,7 +130,7 @@ class _Rewriter:
             if query.args[0] in live or not example_size(size := as_size(query)):
                 continue
             build.anchor = build.origin = query
-            _substitute(query, build.argument(size))
+            substitute(query, build.argument(size))
 
     def _call(self, op: Any, form: Any, device: torch.device) -> Node:
         inputs: list[tuple[Node, Name]] = []

@@ -1,0 +1,226 @@
+"""Moves a rotation in front of the all-gathers that feed it.
+
+Before                                              After
+    k = rope(gather(k), gather(cos), gather(sin))       k = gather(rope(k, cos, sin))
+
+The new rotation is spelt in plain ops, so that it is then recognised together with a norm before
+it. A norm behind the gather stays there: nothing proves that all ranks hold the same weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fx_fusion._compiler import inductor, policy
+from fx_fusion._compiler.agreement import Agreed, Proposal, VoteNeeded
+from fx_fusion._compiler.builder import Builder, refresh_views, substitute
+from fx_fusion._compiler.gathered import Gathered, as_leaves, find_gathered, is_collective, shard_of
+from fx_fusion._config import Settings
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns.forms import Heads, NormRope, Rotation, map_tensors, tensors_of
+from fx_fusion.patterns.nodes import aten, prims
+from fx_fusion.patterns.recognise import recognise
+from fx_fusion.patterns.sites import Output, Site, between
+from fx_fusion.patterns.sizes import as_size
+from fx_fusion.patterns.views import Op, View
+
+
+@dataclass(frozen=True)
+class _Move:
+    """`local` is the site on this rank's shards. `x` is its input as a view of `keys.whole`."""
+
+    keys: Gathered
+    tables: tuple[Gathered, ...]
+    local: Heads[View]
+    x: View
+    output: Output
+
+
+def rotate_shards(graph: Graph, settings: Settings, agreed: Agreed) -> None:
+    """Makes the changes that are agreed. Before the vote, raises if there are any to propose."""
+    if agreed == () or not settings.norm_rope or inductor.config.emulate_precision_casts:
+        return
+    plans = dict(_plans(graph, settings))
+    if agreed is None and plans:
+        raise VoteNeeded(plans)
+    if agreed:
+        moves = [move for proposal in agreed for move in plans[proposal][0]]
+        # From the back, as the result of one may be the shard of the next.
+        for move in sorted(moves, key=lambda move: move.output.node, reverse=True):
+            _rotate_first(graph, move)
+        _drop(graph, [table for proposal in agreed for table in plans[proposal][1]])
+
+
+def _plans(
+    graph: Graph, settings: Settings
+) -> Iterator[tuple[Proposal, tuple[list[_Move], list[Gathered]]]]:
+    """For each group, the rotations to move and the gathers that nothing then needs."""
+    sources = {
+        each.whole: each
+        for each in find_gathered(graph)
+        if isinstance(each.group, str) and not policy.why_unable(_device(each.whole), settings)
+    }
+    if len(sources) < 2:
+        return
+    with as_leaves(sources):
+        sites = recognise(graph)
+    fixed = policy.stride_sensitive(graph)
+    found = [_move(site, sources) for site in sites if fixed.isdisjoint(site.replaced)]
+    possible = [move for move in found if move and _can_be_made(graph, move)]
+    for group in sorted({move.keys.group for move in possible}):
+        moves = [move for move in possible if move.keys.group == group]
+        ends = [move.output.node for move in moves]
+        tables = dict.fromkeys(table for move in moves for table in move.tables)
+        dropped = [table for table in tables if _only_feeds(table.wait, ends)]
+        yield _proposal(graph, group, moves, dropped), (moves, dropped)
+
+
+def _move(site: Site, sources: dict[Node, Gathered]) -> _Move | None:
+    if site.declined or not isinstance(site.form, NormRope) or set(site.leaves) - set(sources):
+        return None
+    (result,), (output,) = site.form.results, site.outputs
+    heads, *others = result.pieces
+    if others or heads.norm or not heads.rotation:
+        return None
+    keys = sources[heads.x.node]
+    tables = tuple(sources[table.node] for table, _ in tensors_of(heads.rotation))
+    if keys in tables or any(table.group != keys.group for table in tables):
+        return None
+    if nodes.value(keys.shard).dtype != result.dtype or nodes.numel(keys.shard) == 0:
+        return None
+    if any(target not in (aten.reshape.default, aten.permute.default) for target, _ in heads.x.ops):
+        return None  # more is gathered than is rotated
+
+    shards, dims = {}, set()
+    for view, field in tensors_of(heads):
+        if not (found := shard_of(view, sources[view.node])):
+            return None
+        shards[view], dim = found
+        dims.add(dim if field == "x" else dim + 5 - len(view.shape))  # a table ends in [pairs, 2]
+    if len(dims) > 1 or dims.pop() > 2:
+        return None
+    return _Move(keys, tables, map_tensors(heads, lambda view, _: shards[view]), heads.x, output)
+
+
+def _can_be_made(graph: Graph, move: _Move) -> bool:
+    """Collectives keep their order, so the local tables must be ready before the keys leave."""
+    if any(policy.writes(node) for node in graph.nodes if node < move.output.node):
+        return False
+    is_pinned = any(is_collective(node) or node.is_impure() for node in _late(move))
+    return not is_pinned and _only_feeds(move.keys.wait, [move.output.node])
+
+
+def _late(move: _Move) -> list[Node]:
+    """What the local tables need, of the nodes behind the gather of the keys."""
+    gather, shards = move.keys.gather, [table.shard for table in move.tables]
+    needed = nodes.ancestors(shards, lambda node: node.all_input_nodes if node > gather else ())
+    return sorted(node for node in needed if node >= gather)
+
+
+def _only_feeds(source: Node, ends: Collection[Node]) -> bool:
+    reached = nodes.ancestors([source], lambda node: () if node in ends else nodes.readers(node))
+    inner = between(ends, [source])
+    return all(node in inner and not is_collective(node) for node in reached if node is not source)
+
+
+def _proposal(graph: Graph, group: str, moves: list[_Move], dropped: list[Gathered]) -> Proposal:
+    """Says what is done to which collective, and nothing of devices, strides or other nodes."""
+    order = [node for node in graph.nodes if is_collective(node) and group in node.args]
+
+    def described(move: _Move) -> Any:
+        sources = [
+            (order.index(each.gather), each.dim, nodes.shape(each.shard), nodes.dtype(each.shard))
+            for each in (move.keys, *move.tables)
+        ]
+        return sources, map_tensors(move.local, lambda view, _: view.ops)
+
+    change = [*map(described, moves)], [order.index(each.gather) for each in dropped]
+    traces = [move.keys.gather.meta.get("stack_trace") for move in moves]
+    return Proposal(group, repr(change), tuple(filter(None, traces)))
+
+
+def _rotate_first(graph: Graph, move: _Move) -> None:
+    build, keys, end = Builder(graph), move.keys, move.output.node
+    for node in _late(move):
+        keys.gather.prepend(node)
+    build.anchor, build.origin = keys.gather, end
+    local = map_tensors(move.local, lambda view, _: build.view(view.node, view.ops))
+    rotated = _rotated(build, local.x, local.rotation)
+    shard = build.view(rotated, _undone(move.local.x))
+    dense = build.call(aten.clone.default, shard, memory_format=torch.contiguous_format)
+    keys.gather.update_arg(0, dense)
+
+    build.anchor = end
+    successor = build.view(keys.whole, (*move.x.ops, *move.output.ops))
+    end.replace_all_uses_with(successor)
+    refresh_views(successor)
+
+
+def _rotated(build: Builder, x: Node, rotation: Rotation[Node]) -> Node:
+    """`Rotation`, as its docstring spells it."""
+    *rows, width = nodes.shape(x)
+    dtype, pairs = nodes.dtype(x), nodes.shape(rotation.cos)[-2]
+    wide = build.call(
+        prims.convert_element_type.default, x, torch.promote_types(dtype, torch.float)
+    )
+    bounds = [(0, 2 * pairs, 2), (1, 2 * pairs, 2)]
+    if not rotation.interleaved:
+        bounds = [(0, pairs), (pairs, 2 * pairs)]
+    a, b = (build.call(aten.slice.Tensor, wide, 3, *each) for each in bounds)
+
+    def term(factor: Node, table: Node, entry: int, sign: int) -> Node:
+        column = build.call(aten.select.int, table, -1, entry % nodes.shape(table)[-1])
+        value = build.call(aten.mul.Tensor, factor, column)
+        return value if sign > 0 else build.call(aten.neg.default, value)
+
+    cos, sin, signs = rotation.cos, rotation.sin, rotation.signs
+    parts = [
+        build.call(aten.add.Tensor, term(a, cos, 0, signs[0]), term(b, sin, 0, signs[1])),
+        build.call(aten.add.Tensor, term(a, sin, 1, signs[2]), term(b, cos, 1, signs[3])),
+    ]
+    if rotation.interleaved:
+        parts = [build.call(aten.unsqueeze.default, part, 4) for part in parts]
+    joined = build.call(aten.cat.default, parts, -1)
+    joined = build.call(aten.reshape.default, joined, (*rows, 2 * pairs))
+    joined = build.call(prims.convert_element_type.default, joined, dtype)
+    if 2 * pairs == width:
+        return joined
+    tail = build.call(aten.slice.Tensor, x, 3, 2 * pairs, width)
+    return build.call(aten.cat.default, [joined, tail], -1)
+
+
+def _undone(view: View) -> list[Op]:
+    """The ops that lead from a view, made by reshapes and permutes, back to its node's shape."""
+    shape, ops = nodes.shape(view.node), list[Op]()
+    for target, (given,) in view.ops:
+        if target is aten.permute.default:
+            ops.append((target, (tuple(map(given.index, range(len(given)))),)))
+            shape = tuple(shape[dim] for dim in given)
+        else:
+            ops.append((target, (shape,)))
+            shape = given
+    return ops[::-1]
+
+
+def _drop(graph: Graph, gathers: list[Gathered]) -> None:
+    """Dead code elimination spares a collective, and whatever is still asked for its size."""
+    doomed = set(nodes.ancestors([each.gather for each in gathers], nodes.readers))
+    queries = {user for node in doomed for user in node.users} - doomed
+    for query in sorted(queries):
+        if query.users:
+            build = Builder(graph)
+            build.anchor = build.origin = query
+            substitute(query, build.argument(as_size(query)))
+        graph.erase_node(query)
+    for node in sorted(doomed, reverse=True):
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+
+def _device(node: Node) -> torch.device:
+    return nodes.value(node).device

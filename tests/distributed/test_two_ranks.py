@@ -1,0 +1,128 @@
+"""Graphs with collectives. Each rank compares its own values with eager's, and reports its code."""
+
+import gather_cases
+import parallel_cases
+import pytest
+import torch.distributed as dist
+from ranks import Ranks
+
+pytestmark = pytest.mark.skipif(
+    not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo"
+)
+
+ROTATES_FIRST = ["norm_rope", "gather"]
+GATHERS_FIRST = ["gather"] * 3 + ["norm_rope"]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    started = Ranks(tmp_path_factory.mktemp("ranks"))
+    yield started
+    started.stop()
+
+
+@pytest.fixture
+def on_both(ranks):
+    def run(function, *args):
+        first, second = ranks.run(function, *args)
+        assert first == second
+        return first
+
+    return run
+
+
+def test_ulysses_in_the_blocks_of_wan(on_both):
+    ops, exchanges = on_both(parallel_cases.run_ulysses, "wan", False)
+    assert ops == ["adaln", "norm_rope_", "adaln_", "norm_rope_", "adaln_"]
+    assert exchanges == 4
+
+
+@pytest.mark.slow
+def test_ulysses_in_the_whole_of_flux(on_both):
+    ops, exchanges = on_both(parallel_cases.run_ulysses, "flux", True)
+    assert sum(op.startswith("norm_rope") for op in ops) == 2  # one for each block
+    assert exchanges == 8
+
+
+def test_tensor_parallel_heads_fuse(on_both):
+    assert on_both(parallel_cases.run_tensor_parallel, False) == (
+        ["adaln", "norm_rope_", "adaln"],
+        1,
+    )
+
+
+def test_a_norm_across_sharded_heads_is_not_local(on_both):
+    assert on_both(parallel_cases.run_tensor_parallel, True) == (
+        ["adaln", "norm_rope_", "adaln"],
+        0,
+    )
+
+
+@pytest.mark.slow
+def test_a_statistic_that_is_reduced_by_hand_is_not_local(on_both):
+    assert on_both(parallel_cases.run_norm_reduced_by_hand) == (["norm_rope_"], 0)
+
+
+def test_what_a_collective_uses_is_not_written(on_both):
+    cases = parallel_cases.IN_USE
+    assert on_both(parallel_cases.run_beside_collectives, cases) == ["norm_rope"] * len(cases)
+
+
+@pytest.mark.slow
+def test_what_a_collective_takes_afterwards_is_written(on_both):
+    assert on_both(parallel_cases.run_beside_collectives, parallel_cases.FREE) == [
+        "norm_rope_",
+        "norm_rope",
+    ]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_keys_are_rotated_before_they_are_gathered(on_both, dynamic):
+    assert on_both(gather_cases.run_attention, dynamic) == ["norm_rope", "gather", "gather"]
+
+
+def test_a_rank_with_a_cold_cache_agrees_with_a_warm_one(ranks):
+    code = ["norm_rope", "gather", "gather"]
+    assert ranks.run(gather_cases.run_with_one_cold_cache) == [(code, 1), (code, 0)]
+
+
+def test_each_spelling_of_the_gather_and_the_rotation(on_both):
+    found = on_both(gather_cases.run_together, gather_cases.MOVABLE)
+    assert found.count("gather") == len(gather_cases.MOVABLE) + 2  # two of them rotate twice
+
+
+def test_gathers_that_are_needed_stay(on_both):
+    found = on_both(gather_cases.run_together, gather_cases.FIXED)
+    assert found.count("gather") == 3 * len(gather_cases.FIXED)
+
+
+@pytest.mark.slow
+def test_dtensors_that_are_made_whole(on_both):
+    assert on_both(gather_cases.run_dtensors) == ROTATES_FIRST
+
+
+@pytest.mark.slow
+def test_strides_may_differ_between_ranks(ranks):
+    for found in ranks.run(gather_cases.run_with_a_quirk, "other strides"):
+        assert [step.rstrip("_") for step in found] == ROTATES_FIRST
+
+
+@pytest.mark.parametrize("quirk", ["another reader", "another rotation", "another config"])
+def test_one_rank_that_differs_keeps_the_gathers_on_all(ranks, quirk):
+    assert [found.count("gather") for found in ranks.run(gather_cases.run_in_dissent, quirk)] == [
+        3,
+        3,
+    ]
+
+
+def test_a_rank_that_recompiles_alone_keeps_to_the_vote_or_raises(ranks):
+    assert ranks.run(gather_cases.run_with_a_lone_recompile) == [0, 1]
+
+
+def test_ranks_may_return_to_their_gathers_together(on_both):
+    assert on_both(gather_cases.run_with_a_joint_recompile) == [ROTATES_FIRST, GATHERS_FIRST]
+
+
+@pytest.mark.slow
+def test_training_keeps_its_gathers_and_has_eager_gradients(on_both):
+    assert on_both(gather_cases.run_training).count("gather") == 3
