@@ -28,7 +28,7 @@ class Backend:
         *,
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
-        **naming: str,
+        **naming: Any,
     ) -> Any:
         given = {key.replace("-", "_"): value for key, value in (options or {}).items()}
         compile_with = functools.partial(inductor.compile_graph, module, inputs, mode, **naming)

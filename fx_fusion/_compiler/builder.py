@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._compiler import inductor
+from fx_fusion._compiler.gathered import is_collective
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.nodes import aten, prims
 from fx_fusion.patterns.sizes import as_size
@@ -111,7 +112,7 @@ def make_room(outputs: Sequence[Node], leaves: Sequence[Node]) -> Node | None:
 
 def _has_effect(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random and "attention" not in str(node.target)
+    return is_collective(node) or (is_random and "attention" not in str(node.target))
 
 
 def substitute(node: Node, value: Node | int) -> None:

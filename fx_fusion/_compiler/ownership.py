@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from fx_fusion import _library
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.gathered import is_collective
-from fx_fusion._compiler.policy import READS_STRIDES, stride_sensitive
+from fx_fusion._compiler.policy import reads_strides, stride_sensitive
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Element, follow
 from fx_fusion.patterns.index import Index, Unproved, frame
@@ -86,11 +86,16 @@ class Ownership:
             if op(user) is aten.view_as_complex or user.target is aten.view.dtype:
                 return False  # these need certain strides
             if _is_view_of(user, node):
-                view = inductor.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
-                is_copy = op(user) is aten.reshape and not inductor.shares_storage(view, tensor)
+                is_reshape = op(user) in (aten.reshape, aten.view, aten._unsafe_view)
+                target = aten.reshape.default if is_reshape else user.target  # which cannot fail
+                view = inductor.run_fake(target, tensor, *user.args[1:], **user.kwargs)
+                is_copy = is_reshape and not inductor.shares_storage(view, tensor)
                 if is_copy or not self._takes_layout(user, view):
                     return False
-            elif not _takes_any_strides(user):
+                continue
+            if not _takes_any_strides(user):
+                return False
+            if _may_become(user, node) and not self._takes_layout(user, tensor):
                 return False
         return True
 
@@ -159,11 +164,11 @@ def _is_alone(call: Node, x: Node, base: Node, needed: Container[Node]) -> bool:
 
 def _sees_storage(reader: Node) -> bool:
     """Whether the reader may reach beyond the view that it is given, or use it at any time."""
-    return reader.op == "output" or op(reader) in READS_STRIDES or is_collective(reader)
+    return reader.op == "output" or reads_strides(reader) or is_collective(reader)
 
 
 def _is_view_of(user: Node, node: Node) -> bool:
-    is_plain = op(user) not in READS_STRIDES and op(user) is not aten.copy_
+    is_plain = not reads_strides(user) and op(user) is not aten.copy_
     return nodes.is_view(user) and is_plain and user.args[0] is node
 
 
@@ -208,6 +213,14 @@ def _disjoint(first: Index, second: Index, base: Node) -> bool:
 
 def _apart(first: Index, second: Index) -> bool:
     return at_most(first.last + 1, second.offset) or at_most(second.last + 1, first.offset)
+
+
+def _may_become(user: Node, node: Node) -> bool:
+    """Whether Inductor could compute `user` over `node`, as it does an index_put or a scatter."""
+    is_new = torch.Tag.pointwise in getattr(user.target, "tags", ()) or op(user) in _ALLOCATES
+    if is_new or not nodes.is_tensor(user) or user.args[:1] != (node,):
+        return False
+    return _kind(nodes.value(user)) == _kind(nodes.value(node))
 
 
 def _takes_any_strides(node: Node) -> bool:

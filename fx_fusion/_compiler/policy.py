@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Container, Sequence
+from operator import attrgetter
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.concat import linear_after
 from fx_fusion._config import Settings
 from fx_fusion._library.checks import ACTIVATION_DTYPES
+from fx_fusion._library.linear import linear_cat, linear_gelu
 from fx_fusion._runtime import nvrtc
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import schema
@@ -24,9 +26,13 @@ from fx_fusion.patterns.sites import Site, between
 
 WIDEST_ROW = 16384
 FLAGS = {NormRope: "norm_rope", AdaLN: "adaln", LinearGelu: "linear_gelu"}
-READS_STRIDES = {
+_READS_STRIDES = {
     aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter,
     aten.resize, aten.resize_as, aten.set, aten.set_, aten.sym_stride, aten.sym_storage_offset,
+}  # fmt: skip
+_ALWAYS_ROW_MAJOR = {
+    aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.sym_size,
+    linear_cat.overloadpacket, linear_gelu.overloadpacket,
 }  # fmt: skip
 
 
@@ -74,6 +80,7 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
     fixed = stride_sensitive(graph)
     first_write = next((node for node in graph.nodes if writes(node)), None)
     stored = {node for site in sites for node in site.replaced}
+    has_streams = _has_streams(graph)
     for site in sites:
         if site.declined:
             continue
@@ -81,6 +88,8 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
             site.declined = f"fx_fusion.config.{_flag(site)} is off"
         elif inductor.config.emulate_precision_casts:
             site.declined = "emulate_precision_casts asks for roundings that the kernels skip"
+        elif has_streams:
+            site.declined = "the graph runs on several streams, and a fused op runs on one"
         elif fixed.intersection(site.replaced):
             site.declined = "as_strided, or a like op, depends on the strides of its result"
         elif first_write is not None and first_write < max(site.replaced):
@@ -93,19 +102,27 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
 
 def removable_cats(graph: Graph, settings: Settings) -> list[Node]:
     """The concatenations that `concat.py` may try to remove."""
-    if not settings.concat or inductor.config.emulate_precision_casts:
+    if not settings.concat or inductor.config.emulate_precision_casts or _has_streams(graph):
         return []
     fixed = stride_sensitive(graph)
     return [node for node in graph.nodes if op(node) is aten.cat and node not in fixed]
 
 
+def reads_strides(node: Node) -> bool:
+    """Whether the node, or one in a subgraph that it calls, goes by its input's place in memory."""
+    root = node.graph.owning_module
+    called = [attrgetter(str(n.target))(root) for n in node.all_input_nodes if n.op == "get_attr"]
+    inner = [n for each in called if isinstance(each, GraphModule) for n in each.graph.nodes]
+    return op(node) in _READS_STRIDES or any(map(reads_strides, inner))
+
+
 def stride_sensitive(graph: Graph) -> set[Node]:
     """The nodes whose strides could change the graph's values."""
-    roots = [node for node in graph.nodes if op(node) in READS_STRIDES]
+    roots = [node for node in graph.nodes if reads_strides(node)]
 
     def inputs(node: Node) -> Sequence[Node]:
-        passes_strides = nodes.is_view(node) or nodes.is_elementwise(node)
-        return node.all_input_nodes if passes_strides or op(node) in READS_STRIDES else ()
+        # Nearly any other op, attention too, may lay out its result as its input is.
+        return () if op(node) in _ALWAYS_ROW_MAJOR else node.all_input_nodes
 
     return set(nodes.ancestors(roots, inputs))
 
@@ -157,6 +174,10 @@ def _flag(site: Site) -> str:
 
 def writes(node: Node) -> bool:
     return schema(node) is not None and schema(node).is_mutable
+
+
+def _has_streams(graph: Graph) -> bool:
+    return len({(node.meta.get("custom") or {}).get("stream") or 0 for node in graph.nodes}) > 1
 
 
 def _why_unsupported(site: Site) -> str | None:

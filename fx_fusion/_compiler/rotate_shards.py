@@ -170,7 +170,7 @@ def _rotated(build: Builder, x: Node, rotation: Rotation[Node]) -> Node:
     )
     bounds = [(0, 2 * pairs, 2), (1, 2 * pairs, 2)]
     if not rotation.interleaved:
-        bounds = [(0, pairs), (pairs, 2 * pairs)]
+        bounds = [(0, pairs, 1), (pairs, 2 * pairs, 1)]
     a, b = (build.call(aten.slice.Tensor, wide, 3, *each) for each in bounds)
 
     def term(factor: Node, table: Node, entry: int, sign: int) -> Node:

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from blocks import block_inputs, check, heads, norm_rope, projection, run_python, tables
 from torch._dynamo.utils import counters
@@ -42,6 +43,21 @@ def test_a_second_process_hits_unless_a_flag_or_the_source_differs(monkeypatch):
 
     monkeypatch.setattr(passes, "_sources", lambda: "changed")
     assert outcome() == ["norm_rope_", 0, 0]
+
+
+@pytest.mark.slow
+def test_a_second_process_misses_after_an_edit(tmp_path):
+    package = tmp_path / "fx_fusion"
+    shutil.copytree(Path(fx_fusion.__file__).parent, package)
+    outcome()
+
+    def in_the_copy():
+        return json.loads(run_python(SCRIPT, tmp_path, "[{}]").splitlines()[-1])
+
+    assert in_the_copy() == [["norm_rope_", 1, 1]]
+    with (package / "patterns" / "forms.py").open("a") as source:
+        source.write("\n")
+    assert in_the_copy() == [["norm_rope_", 0, 0]]
 
 
 def test_every_source_file_is_part_of_the_key(tmp_path, monkeypatch):

@@ -95,6 +95,45 @@ def test_inside_a_branch(device):
 
 
 @on_each_device
+def test_operands_of_batch_1_and_then_of_batch_2(device):
+    def model(x, cos, sin, gate, scale, shift):
+        return norm_rope(heads(x), cos, sin), modulate(x + gate * x.flip(1), scale, shift)
+
+    for batch in (1, BATCH):
+        rotation = [torch.randn(batch, TOKENS, 1, HEAD, device=device) for _ in range(2)]
+        modulation = [torch.randn(batch, 1, WIDTH, device=device) for _ in range(3)]
+        compiled = check(model, block_inputs(device)[0], *rotation, *modulation)
+        assert sorted(op.rstrip("_") for op in compiled.ops) == ["adaln", "norm_rope"]
+
+
+def test_a_graph_on_several_streams_is_left_to_inductor():
+    """One launch for Q and K would read K while its own stream still writes it."""
+
+    def model(q, k, cos, sin):
+        with torch.fx.traceback.annotate({"stream": 1}):  # as Dynamo does in `with stream:`
+            k = norm_rope(k, cos, sin)
+        return norm_rope(q, cos, sin), k
+
+    report = fx_fusion.explain(model, *torch.randn(2, BATCH, TOKENS, HEADS, HEAD), *tables())
+    assert ["several streams" in row.reason for row in report.sites] == [True, True]
+
+
+@pytest.mark.gpu
+def test_called_on_a_side_stream():
+    model, args = Block().cuda(), block_inputs("cuda")
+    compiled, side = torch.compile(model, backend="fx_fusion"), torch.cuda.Stream()
+    assert run(compiled, *args).ops == BLOCK_OPS
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        compiled(*args)
+        torch.cuda._sleep(10**8)  # a launch on any other stream would overtake the next line
+        args[0].normal_()
+        got = compiled(*args)
+    side.synchronize()
+    assert_close(got, model(*args))
+
+
+@on_each_device
 def test_inference_mode(device):
     model = Block().to(device)
     with torch.inference_mode():

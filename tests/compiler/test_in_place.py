@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from blocks import (
     BATCH,
     BLOCK_OPS,
@@ -179,6 +180,17 @@ def _result_is_reinterpreted(y, cos, sin):
     return torch.view_as_complex(norm_rope(heads(y[..., :WIDTH]), cos, sin).view(-1, 2)).abs()
 
 
+def _result_leaves_the_graph_through_an_index_put(y, cos, sin):
+    q = norm_rope(heads(y[..., :WIDTH]), cos, sin)
+    return q.index_put((torch.arange(1, device=y.device),), cos[0, 0, 0])
+
+
+def _read_as_another_dtype(y, cos, sin):
+    """Counted in float32, these positions would lie behind the input."""
+    upper_halves = y.view(torch.int16)[..., 2 * WIDTH + 1 : 3 * WIDTH : 2]
+    return norm_rope(heads(y[..., WIDTH : 2 * WIDTH]), cos, sin).sum(1), upper_halves + 1
+
+
 def _expanded_input(y, cos, sin):
     return norm_rope(heads(y[:, :1]).expand(-1, TOKENS, -1, -1) * 1, cos, sin).sum(1)
 
@@ -215,6 +227,8 @@ UNSAFE = [
     _v_leaves_the_graph,
     _view_of_the_result_leaves_the_graph,
     _result_is_reinterpreted,
+    _result_leaves_the_graph_through_an_index_put,
+    _read_as_another_dtype,
 ]
 SAFE = [
     _table_beside_the_input,
@@ -273,6 +287,49 @@ def test_as_strided_sees_the_result_as_in_eager(device):
     assert check(model, *inputs(device, 3)).ops == []
 
 
+def test_as_strided_sees_attention_as_in_eager(device):
+    """Attention may lay out its result as Q is."""
+
+    def model(q, k, v, cos, sin):
+        q, k = (norm_rope(each, cos[:, 0], sin[:, 0]) for each in (q, k))
+        return F.scaled_dot_product_attention(q, k, v).as_strided((5, 7), (11, 3), 2) + 1
+
+    qkv = [torch.randn(BATCH, HEADS, TOKENS, HEAD, device=device) for _ in range(3)]
+    assert check(model, *qkv, *tables(device)).ops == []
+
+
+def test_as_strided_inside_a_branch_sees_the_projection_as_in_eager(device):
+    def model(x, weight, cos, sin):
+        def past_its_end(v):
+            return v.as_strided((5, 7), (37, 3), 2) + 1
+
+        v, q, _ = (x @ weight).chunk(3, -1)
+        total = norm_rope(heads(q), cos, sin).sum(1)
+        return total, torch.cond(x.sum() > 0, past_its_end, lambda v: -past_its_end(v), (v,))
+
+    assert check(model, *inputs(device, 3)).ops == ["norm_rope"]
+
+
+def test_a_view_that_another_pass_has_put_behind_the_result(device):
+    def reshapes_to_views(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.reshape.default):
+            node.target = torch.ops.aten.view.default
+
+    def model(x, weight, cos, sin):
+        return norm_rope(heads((x @ weight)[..., :WIDTH]), cos, sin).flatten(1).sum(0)
+
+    options = {"post_grad_custom_post_pass": reshapes_to_views}
+    assert check(model, *inputs(device, 3), options=options).ops == ["norm_rope"]
+
+
+def test_a_result_that_is_written_in_place_and_then_concatenated(device):
+    def model(x, weight):
+        x = x.flatten(0, 1)
+        return torch.cat([modulate(x @ weight, x[:1], x[1:2]), x @ weight.T]) @ weight
+
+    assert check(model, *inputs(device)[:2]).ops == ["adaln_"]
+
+
 def test_graph_inputs_that_the_model_mutates(device):
     def model(x, weight, cos, sin, scaled, assigned, cache, position):
         scaled.mul_(2)
@@ -313,10 +370,14 @@ def test_unaligned_inputs_after_compiling_on_aligned_ones(device):
     def shifted(x):
         return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
 
+    def model(q, cos, sin, weight, x, scale, shift):
+        return norm_rope(q, cos, sin, weight), modulate(x, scale, shift)
+
     args = [torch.randn(BATCH, TOKENS, HEADS, HEAD), *tables(), torch.randn(HEAD)]
+    args += [torch.randn(BATCH, count, WIDTH) for count in (TOKENS, 1, 1)]
     args = [each.to(device) for each in args]
-    compiled = torch.compile(norm_rope, backend="fx_fusion")
+    compiled = torch.compile(model, backend="fx_fusion")
     with everywhere(strict=True):
-        for at in (None, 0, 1, 2, 3):
+        for at in (None, *range(len(args))):
             given = [shifted(x) if position == at else x for position, x in enumerate(args)]
-            torch.testing.assert_close(compiled(*given), norm_rope(*args), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(compiled(*given), model(*args), rtol=1e-4, atol=1e-4)

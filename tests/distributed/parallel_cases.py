@@ -145,6 +145,19 @@ IN_USE = [_sent_and_rotated, _reduced_and_rotated, _another_part_is_sent, _recei
 FREE = [_rotated_and_then_reduced, _a_part_rotated_and_then_reduced]
 
 
+def run_interleaved_collectives():
+    """One launch for Q and K would have to put off the collective of Q until after that of V."""
+
+    def model(x, weight, cos, sin):
+        q = collectives.all_reduce(norm_rope(heads(x), cos, sin), "sum", dist.group.WORLD)
+        v = collectives.all_gather_tensor(x, 0, dist.group.WORLD)
+        return q, v, norm_rope(heads(v[:BATCH] @ weight), cos, sin)
+
+    with everywhere(norm_rope=dist.get_rank() == 0):
+        found = steps(check(model, torch.randn(BATCH, TOKENS, WIDTH), projection(), *tables()))
+    return [step.rstrip("_") for step in found if step.startswith(("all_", "norm_rope"))]
+
+
 def run_beside_collectives(cases):
     def model(x, weights, tables):
         return [case(x @ w, *own) for case, w, own in zip(cases, weights, tables, strict=True)]

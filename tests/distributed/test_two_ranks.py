@@ -76,6 +76,13 @@ def test_what_a_collective_takes_afterwards_is_written(on_both):
     ]
 
 
+def test_collectives_keep_their_order_beside_a_rank_that_does_not_fuse(ranks):
+    assert ranks.run(parallel_cases.run_interleaved_collectives) == [
+        ["norm_rope", "all_reduce", "all_gather_into_tensor", "norm_rope"],
+        ["all_reduce", "all_gather_into_tensor"],
+    ]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_keys_are_rotated_before_they_are_gathered(on_both, dynamic):
     assert on_both(gather_cases.run_attention, dynamic) == ["norm_rope", "gather", "gather"]
