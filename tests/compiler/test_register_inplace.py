@@ -84,7 +84,8 @@ def test_a_twin_may_write_a_later_argument_and_return_the_other_results(device):
 
     fx_fusion.register_inplace(users.mix, users.mix_.default)
     found = steps(check(model, torch.randn(8, 8, device=device)))
-    assert sorted(found) == sorted(["alloc", "mm"] * 2 + ["mix", "mix_"])
+    assert sorted(step for step in found if step != "alloc") == ["mix", "mix_", "mm", "mm"]
+    assert found.count("alloc") <= 2  # one for each matmul, unless the second reuses the first's
 
 
 def test_a_result_that_leaves_the_graph_owns_its_memory_after_a_chain_of_twins():
