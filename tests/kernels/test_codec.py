@@ -11,6 +11,9 @@ x, y, w, m, c, s = map(Name, "xywmcs")
 
 # Exported programs hold such strings. Add to these, but never change one.
 STORED = {
+    "x, y, w, c -> Residual(y, earlier=(Addend(w, gates=(Coefficient((c,)),)), Addend(x)))": (
+        f.Residual(y, earlier=(f.Addend(branch=w, gates=(f.Coefficient((c,)),)), f.Addend(x)))
+    ),
     "x, w -> NormRope((Joined((Heads(x, Norm('rms', 1e-06, Coefficient((w,)))),), bfloat16),))": (
         f.NormRope(
             (f.Joined((f.Heads(x, f.Norm("rms", 1e-6, f.Coefficient((w,)))),), torch.bfloat16),)
