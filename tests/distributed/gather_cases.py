@@ -23,7 +23,7 @@ from blocks import (
     steps,
     tables,
 )
-from harness import Compiled, everywhere
+from harness import Compiled, everywhere, run_compiled
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.distributed import _functional_collectives as collectives
@@ -238,6 +238,13 @@ def by_rank(k, cos, sin, quirk, group=None):
     if quirk == "another rotation":
         cos, sin = sin, cos
     return rope(k, cos, sin), *([k] if quirk == "another reader" else [])
+
+
+def run_in_bfloat16():
+    k, cos, sin = keys_and_tables()
+    compiled = run_compiled(by_rank, k.bfloat16(), cos, sin, None)
+    torch.testing.assert_close(compiled.output, by_rank(k.bfloat16(), cos, sin, None))
+    return outline(compiled)
 
 
 def run_with_a_quirk(quirk, group=None):

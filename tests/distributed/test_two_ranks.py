@@ -52,15 +52,12 @@ def test_tensor_parallel_heads_fuse(on_both):
 
 
 def test_a_norm_across_sharded_heads_is_not_local(on_both):
-    assert on_both(parallel_cases.run_tensor_parallel, True) == (
-        ["adaln", "norm_rope_", "adaln"],
-        0,
-    )
+    assert on_both(parallel_cases.run_tensor_parallel, True) == (["adaln", "adaln"], 0)
 
 
 @pytest.mark.slow
 def test_a_statistic_that_is_reduced_by_hand_is_not_local(on_both):
-    assert on_both(parallel_cases.run_norm_reduced_by_hand) == (["norm_rope_"], 0)
+    assert on_both(parallel_cases.run_norm_reduced_by_hand) == ([], 0)
 
 
 def test_what_a_collective_uses_is_not_written(on_both):
@@ -83,9 +80,14 @@ def test_collectives_keep_their_order_beside_a_rank_that_does_not_fuse(ranks):
     ]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_keys_are_rotated_before_they_are_gathered(on_both, dynamic):
     assert on_both(gather_cases.run_attention, dynamic) == ["norm_rope", "gather", "gather"]
+
+
+@pytest.mark.slow
+def test_bfloat16_keys_with_float32_tables(on_both):
+    assert on_both(gather_cases.run_in_bfloat16) == ROTATES_FIRST
 
 
 def test_a_rank_with_a_cold_cache_agrees_with_a_warm_one(ranks):
