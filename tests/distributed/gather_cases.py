@@ -223,6 +223,18 @@ def run_together(cases):
     return outline(check(model, [keys_and_tables() for _ in cases], fullgraph=True))
 
 
+def run_with_the_size_of_a_table():
+    def model(k, cos, sin):
+        cos, sin = gather(cos, 0), gather(sin, 0)
+        k = rope(gather(k, 1), cos, sin)
+        return k.reshape(BATCH, cos.shape[0], -1) * cos.numel(), torch.arange(len(sin))
+
+    args = keys_and_tables()
+    for tensor, dim in zip(args, (1, 0, 0), strict=True):
+        torch._dynamo.mark_dynamic(tensor, dim)
+    return outline(check(model, *args, fullgraph=True))
+
+
 def run_dtensors():
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 

@@ -100,6 +100,10 @@ def test_each_spelling_of_the_gather_and_the_rotation(on_both):
     assert found.count("gather") == len(gather_cases.MOVABLE) + 2  # two of them rotate twice
 
 
+def test_the_dynamic_size_of_a_gathered_table_is_still_known(on_both):
+    assert on_both(gather_cases.run_with_the_size_of_a_table) == ROTATES_FIRST
+
+
 def test_gathers_that_are_needed_stay(on_both):
     found = on_both(gather_cases.run_together, gather_cases.FIXED)
     assert found.count("gather") == 3 * len(gather_cases.FIXED)
