@@ -148,6 +148,6 @@ def test_corrupted_spellings_keep_eagers_answer(program):
     function, inputs = load(*program[:2])
     try:
         want = function(*inputs)
-    except RuntimeError:
+    except (RuntimeError, IndexError):
         reject()  # the corruption broke the shapes
     assert_same(rewritten(function, *inputs).output, want)
