@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.case import Case, Row, Settings, Steps
 
-WAVE_SECONDS = 60  # then what is ready gets timed, so that a long run has results early
+WAVE_SECONDS = 120  # then what is ready gets timed, so that a long run has results early
 
 Result = tuple[Case, dict[str, Row] | str]  # rows, or what went wrong
 

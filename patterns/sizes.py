@@ -22,6 +22,8 @@ _in_example = ContextVar("in_example", default=False)
 
 def as_size(value: Any) -> Size:
     """From an int, a SymInt, a node that holds one, or a sympy expression."""
+    if type(value) is int:  # nearly always, and this is the recogniser's busiest function
+        return value
     if isinstance(value, Node):
         value = value.meta["val"]
     if isinstance(value, torch.SymInt):

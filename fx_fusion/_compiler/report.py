@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -73,14 +74,15 @@ class Report:
         in_place = sum(row.in_place for row in self.sites)
         saved = _in_units(sum(row.bytes_saved for row in self.sites))
         total = f"{fused} of {len(self.sites)} sites fused, {in_place} in place"
-        return "\n".join([*lines, f"{total}; {saved} less memory traffic than op by op"])
+        return "\n".join([*lines, f"{total}; {saved} less memory traffic than in eager mode"])
 
     __repr__ = __str__
 
 
 def rows_of(site: Site) -> list[Row]:
     """The rows of a site if it is fused. Call this before the rewrite removes its nodes."""
-    saved = 0 if site.declined or not site.parts else _bytes_saved(site) // len(site.parts)
+    saved = 0 if site.declined or not site.parts else _bytes_saved(site)
+    shares = {part: example_size(product(part.shape)) for part in site.parts}
     return [
         Row(
             _module(part.node),
@@ -90,7 +92,7 @@ def rows_of(site: Site) -> list[Row]:
             _dtype_name(site.replaced[-1] if site.outputs else part.node),
             fused=True,
             in_place=False,
-            bytes_saved=saved,
+            bytes_saved=saved * shares[part] // max(1, sum(shares.values())),
             reason=None,
         )
         for part in site.parts
@@ -102,18 +104,31 @@ def _dtype_name(node: Node) -> str:
 
 
 def _bytes_saved(site: Site) -> int:
-    """What the site's ops would read and write one by one, less what the fused op does."""
+    """What the site's ops read and write in eager mode, less what the fused op does."""
 
     def size(node: Node) -> int:
         if not nodes.is_tensor(node):
             return 0
         return example_size(nodes.numel(node)) * nodes.dtype(node).itemsize
 
-    kernels = [node for node in between(site.replaced, site.leaves) if not nodes.is_view(node)]
-    apart = sum(size(node) + sum(map(size, node.all_input_nodes)) for node in kernels)
+    steps: dict[object, set[Node]] = defaultdict(set)
+    for node in between(site.replaced, site.leaves):
+        steps[_eager_op(node)].add(node)
+    apart = 0
+    for step in steps.values():
+        if not all(map(nodes.is_view, step)):
+            inputs = {each for node in step for each in node.all_input_nodes} - step
+            results = [node for node in step if not step.issuperset(node.users)]
+            apart += sum(map(size, (*inputs, *results)))
     views = {view for view, _ in tensors_of(site.form)}
     read = sum(example_size(product(v.shape)) * nodes.dtype(v.node).itemsize for v in views)
     return max(0, apart - read - sum(map(size, site.replaced)))
+
+
+def _eager_op(node: Node) -> object:
+    """The call in the model that the node was decomposed from."""
+    stack = node.meta.get("source_fn_stack")
+    return stack[-1][0] if stack else node
 
 
 def _module(node: Node) -> str:

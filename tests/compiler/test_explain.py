@@ -37,7 +37,7 @@ module           source        kind       shape                 count  saved    
 blocks.*         blocks.py:NN  modulate   float32[2, 6, 32]     6               not fused: fx_fusion.config.adaln is off
 blocks.*.norm_q  blocks.py:NN  norm_rope  float32[2, 6, 2, 16]  3      70.8 kB  fused, in place
 blocks.*.norm_k  blocks.py:NN  norm_rope  float32[2, 6, 2, 16]  3      70.8 kB  fused, in place
-6 of 12 sites fused, 6 in place; 142 kB less memory traffic than op by op""",  # noqa: E501
+6 of 12 sites fused, 6 in place; 142 kB less memory traffic than in eager mode""",  # noqa: E501
     )
 
 
