@@ -20,6 +20,9 @@ def pytest_configure(config):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(root, "inductor")
     # Inductor's scalar C++ builds in half the time, and spares each process a probe of the CPU.
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+    if not torch.cuda.is_available():
+        # The pool of compile workers only serves Triton, and can take minutes to shut down.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
 
 
