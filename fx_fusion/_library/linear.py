@@ -31,13 +31,17 @@ def _cat(bias: Tensor | None, parts: list[Tensor], weight: Tensor) -> Tensor:
     # Each partial sum is rounded, so the narrowest part, whose sum is the smallest, goes first.
     pairs = zip(parts, weight.split([part.shape[1] for part in parts]), strict=True)
     first, *others = sorted(pairs, key=lambda pair: pair[0].shape[1])
-    out = torch.mm(*first) if bias is None else torch.addmm(bias, *first)
+    out = _cat_result(bias, parts, weight)  # autocast leaves a call with `out` alone
+    if bias is None:
+        torch.mm(*first, out=out)
+    else:
+        torch.addmm(bias, *first, out=out)
     for part, rows in others:
         out.addmm_(part, rows)
     return out
 
 
-def _cat_fake(bias: Tensor | None, parts: list[Tensor], weight: Tensor) -> Tensor:
+def _cat_result(bias: Tensor | None, parts: list[Tensor], weight: Tensor) -> Tensor:
     return weight.new_empty(parts[0].shape[0], weight.shape[1])
 
 
@@ -46,7 +50,7 @@ LIBRARY.impl("linear_gelu", addmm_tanh_gelu, "CUDA")
 torch.library.register_fake("fx_fusion::linear_gelu", _gelu_fake, lib=LIBRARY)
 LIBRARY.impl("linear_cat", _cat, "CPU")
 LIBRARY.impl("linear_cat", _cat, "CUDA")
-torch.library.register_fake("fx_fusion::linear_cat", _cat_fake, lib=LIBRARY)
+torch.library.register_fake("fx_fusion::linear_cat", _cat_result, lib=LIBRARY)
 
 linear_gelu = torch.ops.fx_fusion.linear_gelu.default
 linear_cat = torch.ops.fx_fusion.linear_cat.default

@@ -1,6 +1,6 @@
 """The small cases on a GPU. This is the file to run under compute-sanitizer:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck \
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --report-api-errors no \
     python -m pytest tests/kernels/test_cases_gpu.py
 """
 

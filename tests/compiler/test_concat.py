@@ -1,0 +1,41 @@
+"""The concatenations beside attention go, and the values stay."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import TOKENS, WIDTH, assert_close, attend, check, heads, projection, steps
+from harness import DEVICES
+
+import fx_fusion
+
+
+def single_stream(x, weight, bias):
+    joined = torch.cat([attend(*[heads(x)] * 3), F.relu(x).repeat(1, 1, 2)], -1)
+    return F.linear(joined, weight, bias)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("concat", [True, False])
+def test_attention_joined_with_the_mlp(device, concat):
+    x, bias = torch.randn(2, TOKENS, WIDTH, device=device), torch.randn(WIDTH, device=device)
+    with fx_fusion.config.patch(concat=concat):
+        compiled = check(single_stream, x, projection(device, parts=3), bias)
+    assert compiled.ops == ["linear_cat"] * concat
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("batch", "copies"), [(1, False), (2, True)])
+def test_the_values_of_two_streams_are_written_in_place(device, batch, copies):
+    def model(q, text, image, weight):
+        return attend(q, q, torch.cat([heads(text @ weight), heads(image @ weight)], 1))
+
+    q, text, image = (torch.randn(batch, tokens, WIDTH, device=device) for tokens in (16, 8, 8))
+    found = steps(check(model, heads(q), text, image, projection(device)))
+    assert ("kernel" in found[: found.index("attention")]) == copies
+
+
+def test_linear_cat_keeps_its_dtype_under_autocast():
+    parts, weight = [torch.randn(3, 8), torch.randn(3, 4)], torch.randn(12, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = torch.ops.fx_fusion.linear_cat(None, parts, weight)
+    assert_close(got, torch.cat(parts, 1) @ weight)
