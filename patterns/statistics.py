@@ -212,14 +212,20 @@ def _centred(base: Node, width: int, rounded: set[torch.dtype]) -> Node | None:
 
 
 def _unmoved(node: Any, rounded: set[torch.dtype] | None = None) -> Node:
-    """`node` before reshapes and casts. Without `rounded` to note them in, only exact casts."""
-    while op(node) in (*nodes.RESHAPES, aten.clone, nodes.prims.convert_element_type):
-        source = node.args[0]
-        if not nodes.is_real(source) or node.target is aten.view.dtype:
+    """`node` before casts, and before moves that leave each element at its row-major position.
+
+    Without `rounded` to note them in, only exact casts.
+    """
+    if not nodes.is_real(node):
+        return node
+    everywhere, found = Index.over(frame(nodes.shape(node))), node
+    for step in follow(Element(node, everywhere)).steps:
+        source = step.element.node
+        if not nodes.is_real(source) or (step.rounded and rounded is None):
             break
-        if not nodes.covers(nodes.dtype(node), nodes.dtype(source)):
-            if rounded is None:
-                break
-            rounded.add(nodes.dtype(node))
-        node = source
-    return node
+        is_whole = step.element.index == everywhere and nodes.numel(source) == nodes.numel(node)
+        if is_whole and step.sign == 1:
+            found = source
+            if rounded is not None:
+                rounded |= step.rounded
+    return found

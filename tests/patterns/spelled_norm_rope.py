@@ -170,6 +170,12 @@ def statistic_selected_from_a_dimension_of_one(q: Q, cos: LOW, sin: LOW):
 
 
 @case(norm_rope=1)
+def squares_transposed_and_back(q: Q, cos: LOW, sin: LOW):
+    squares = q.float().square().mT.contiguous().mT
+    return halves((q * (squares.mean(-1, True) + EPS).rsqrt()).to(q.dtype), cos, sin)
+
+
+@case(norm_rope=1)
 def transposed_between_norm_and_rotation(q: Q, w: W, cos: "B 1 S D", sin: "B 1 S D"):
     return halves(rms(q, w).transpose(1, 2), cos, sin)
 
