@@ -80,7 +80,7 @@ def _inputs(fn: Callable[..., Any], b: int, s: int, h: int, d: int) -> list[Tens
             return randn(b, s, c) + randn(c) + halves
         case sp.single_norm:
             return randn(b, s, c) + randn(c)
-        case sp.rope | sp.rope_fed:
+        case sp.rope | sp.rope_fed | sp.rope_then:
             return randn(b, s, h, d, count=2) + adjacent
         case sp.norm | sp.norm_fed:
             return randn(b, s, h, d, count=2) + head_weights

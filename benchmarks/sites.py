@@ -17,8 +17,8 @@ ROUNDS = 9
 # Where fusing may not pay. These also run with the site forced to fuse.
 MARGINAL = {
     fn.__name__: Site(fn, 1, 4096, 24)
-    for fn in (sp.rope, sp.rope_fed, sp.rope_cat, sp.norm, sp.norm_fed, sp.norm_cat, sp.adaln_fed)
-}
+    for fn in (sp.rope, sp.rope_fed, sp.rope_then, sp.rope_cat, sp.norm, sp.norm_fed, sp.norm_cat)
+} | {"adaln_fed": Site(sp.adaln_fed, 1, 4096, 24)}
 SITES = {
     "head_4608": Site(sp.flux, 1, 4608, 24),
     "head_24576": Site(sp.flux, 2, 12288, 32),

@@ -144,7 +144,12 @@ def norm_fed(q: Tensor, k: Tensor, wq: Tensor, wk: Tensor) -> Pair:
 
 
 def adaln_fed(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    return adaln(F.silu(x), scale, shift)
+    return adaln(F.silu(wide(x)), scale, shift).type_as(x)
+
+
+def rope_then(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    q, k = rope(q, k, cos, sin)
+    return F.relu(q), F.relu(k)
 
 
 def rope_cat(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, tq: Tensor, tk: Tensor) -> Pair:

@@ -38,3 +38,9 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_torch():
     torch.manual_seed(0)
     torch._dynamo.reset()
+
+
+@pytest.fixture
+def whether_or_not_it_pays(monkeypatch):
+    """Fuses all that is recognised, so that a test sees the values of each rewrite."""
+    monkeypatch.setattr("fx_fusion._compiler.policy.why_not_worthwhile", lambda *site: None)

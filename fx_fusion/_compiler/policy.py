@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fx_fusion._compiler import inductor
-from fx_fusion._compiler.concat import linear_after
+from fx_fusion._compiler.payoff import why_not_worthwhile
 from fx_fusion._config import Settings
 from fx_fusion._library.checks import ACTIVATION_DTYPES
 from fx_fusion._library.linear import linear_cat, linear_gelu
@@ -22,7 +22,7 @@ from fx_fusion.patterns.forms import AdaLN, NormRope, tensors_of
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.recognise import live_nodes
-from fx_fusion.patterns.sites import Site, between
+from fx_fusion.patterns.sites import Site
 
 WIDEST_ROW = 16384
 FLAGS = {NormRope: "norm_rope", AdaLN: "adaln", LinearGelu: "linear_gelu"}
@@ -125,47 +125,6 @@ def stride_sensitive(graph: Graph) -> set[Node]:
         return () if op(node) in _ALWAYS_ROW_MAJOR else node.all_input_nodes
 
     return set(nodes.ancestors(roots, inputs))
-
-
-def why_not_worthwhile(site: Site, settings: Settings, stored: Container[Node]) -> str | None:
-    """Our ops are opaque to Inductor, so a neighbour that it would have fused gets its own pass.
-
-    `stored` holds the results of all sites.
-    """
-    kinds = {part.kind for part in site.parts}
-    after = [user for node in site.replaced for user in nodes.consumers(node, nodes.is_view)]
-    if kinds == {"linear_gelu"}:
-        if nodes.dtype(site.replaced[0]) == torch.float32:
-            return "cuBLASLt's GELU is too coarse for float32"
-        if all(
-            nodes.is_elementwise(user) and not (settings.concat and linear_after(user))
-            for user in after
-        ):
-            return "Inductor fuses the GELU into the elementwise op after it"
-    is_light = kinds in ({"norm_only"}, {"rope_only"}) or _only_narrows(site)
-    if is_light and _stores_its_inputs(site, stored):
-        return "Inductor fuses it into the elementwise op before it, which is faster"
-    computes = [nodes.is_elementwise(user) and op(user) not in nodes.MOVES for user in after]
-    if kinds == {"norm_only"} and all(computes):
-        return "Inductor fuses this norm into the elementwise op after it, which saves a pass"
-    return None
-
-
-def _only_narrows(site: Site) -> bool:
-    """Whether it is an AdaLN with no residual, from float32 to 16 bits."""
-    return isinstance(site.form, AdaLN) and all(
-        piece.residual is None and nodes.dtype(piece.x.node).itemsize > site.form.dtypes[0].itemsize
-        for piece in site.form.pieces
-    )
-
-
-def _stores_its_inputs(site: Site, stored: Container[Node]) -> bool:
-    """Whether each input is elementwise work that only an opaque op would force into memory."""
-    inner = between(site.replaced, site.leaves)
-    return all(
-        nodes.is_elementwise(x) and x not in stored and inner.issuperset(nodes.readers(x))
-        for x in (view.node for view, field in tensors_of(site.form) if field == "x")
-    )
 
 
 def _flag(site: Site) -> str:

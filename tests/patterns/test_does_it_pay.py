@@ -20,6 +20,13 @@ def test_light_work_stays_with_the_elementwise_op_before_it(function):
     assert all("before it" in row.reason for row in result.rows)
 
 
+@pytest.mark.parametrize("then", [F.relu, lambda x: torch.cat([x.new_ones(x.shape), x], -1)])
+def test_light_work_stays_with_the_elementwise_op_after_it(then):
+    result = run(lambda *inputs: [then(each) for each in sp.rope(*inputs)], sp.rope)
+    assert result.rows and not result.launches
+    assert all("after it" in row.reason for row in result.rows)
+
+
 def test_an_input_that_is_stored_anyway_is_no_reason():
     def function(q, k, wq, wk):
         q, k = F.relu(q), F.relu(k)

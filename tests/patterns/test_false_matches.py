@@ -10,8 +10,9 @@ from spelled_adaln import ROW, X, ln, modulate
 from spelled_norm_rope import EPS, LOW, Q, adjacent, halves, inverse_rms, rms
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fx_fusion._compiler import policy
 from fx_fusion.patterns.recognise import recognise
+
+pytestmark = pytest.mark.usefixtures("whether_or_not_it_pays")
 
 
 def along(dim, x, cos, sin):
@@ -67,8 +68,7 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_look_alike(name, monkeypatch):
-    monkeypatch.setattr(policy, "why_not_worthwhile", lambda *site: None)  # fuses all it finds
+def test_look_alike(name):
     function, sites = LOOK_ALIKES[name]
     inputs = [torch.randn(4, 4, 4, 4) for _ in range(4)]  # no shape tells the axes apart
     assert checked(function, *inputs).fused == sites

@@ -24,7 +24,9 @@ def check_case(name, dtype, dynamic, **sizes):
 
 @pytest.mark.parametrize(("dtype", "dynamic"), SETTINGS)
 @pytest.mark.parametrize("name", CASES)
-def test_spelling(name, dtype, dynamic):
+def test_spelling(name, dtype, dynamic, request):
+    if name == "axes_in_the_tensor_with_a_table_each":
+        request.getfixturevalue("whether_or_not_it_pays")  # its cat would take a second pass
     if dynamic and name == "tokens_reshaped_to_frames" and torch.__version__ < "2.15":
         pytest.skip("frames · (tokens // frames) is not proved to be tokens")
     check_case(name, dtype, dynamic)

@@ -1,0 +1,63 @@
+"""Tells the sites that would be slower if they were fused.
+
+Our ops are opaque to Inductor, so a neighbour that it would have fused gets a pass of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import torch
+from torch.fx import Node
+
+from fx_fusion._compiler.concat import linear_after
+from fx_fusion._config import Settings
+from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import argument
+from fx_fusion.patterns.forms import AdaLN, tensors_of
+from fx_fusion.patterns.nodes import aten, op
+from fx_fusion.patterns.sites import Site, between
+
+
+def why_not_worthwhile(site: Site, settings: Settings, stored: Container[Node]) -> str | None:
+    """`stored` holds the results of all sites."""
+    kinds = {part.kind for part in site.parts}
+    after = [user for node in site.replaced for user in nodes.consumers(node, nodes.is_view)]
+    if kinds == {"linear_gelu"}:
+        if nodes.dtype(site.replaced[0]) == torch.float32:
+            return "cuBLASLt's GELU is too coarse for float32"
+        if all(
+            nodes.is_elementwise(user) and not (settings.concat and linear_after(user))
+            for user in after
+        ):
+            return "Inductor fuses the GELU into the elementwise op after it"
+    is_light = kinds in ({"norm_only"}, {"rope_only"})
+    if (is_light or _only_narrows(site)) and _stores_its_inputs(site, stored):
+        return "Inductor fuses it into the elementwise op before it, which is faster"
+    if is_light and all(map(_takes_a_pass, after)):
+        return "Inductor fuses it into the elementwise op after it, which saves a pass"
+    return None
+
+
+def _takes_a_pass(user: Node) -> bool:
+    """Whether `user` is arithmetic, or joins channels. Tokens are joined by the op itself."""
+    if op(user) is aten.cat:
+        return (argument(user, "dim") + 1) % nodes.value(user).dim() == 0
+    return nodes.is_elementwise(user) and op(user) not in nodes.MOVES
+
+
+def _only_narrows(site: Site) -> bool:
+    """Whether it is an AdaLN with no residual, from float32 to 16 bits."""
+    return isinstance(site.form, AdaLN) and all(
+        piece.residual is None and nodes.dtype(piece.x.node).itemsize > site.form.dtypes[0].itemsize
+        for piece in site.form.pieces
+    )
+
+
+def _stores_its_inputs(site: Site, stored: Container[Node]) -> bool:
+    """Whether each input is elementwise work that only an opaque op would force into memory."""
+    inner = between(site.replaced, site.leaves)
+    return all(
+        nodes.is_elementwise(x) and x not in stored and inner.issuperset(nodes.readers(x))
+        for x in (view.node for view, field in tensors_of(site.form) if field == "x")
+    )
