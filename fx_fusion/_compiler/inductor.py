@@ -166,6 +166,8 @@ def in_place_target(twin: OpOverload, written: tuple[int, ...], is_list: bool) -
         return x if isinstance(x, ir.TensorBox) else ir.TensorBox(x)
 
     def lower(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, torch.Tensor) for each in tree_leaves(args)):
+            return infer(*args, **kwargs)  # Inductor runs a subgraph again to update its strides
         exactly = torch.Tag.flexible_layout not in twin.tags
         args = _laid_out(V.graph.current_node, args, exactly=exactly)
         returned = fallback_handler(twin, add_to_fallback_set=False)(*args, **kwargs)

@@ -12,8 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fx_fusion.patterns.recognise import recognise
 
-pytestmark = pytest.mark.usefixtures("whether_or_not_it_pays")
-
 
 def along(dim, x, cos, sin):
     a, b = x.chunk(2, dim)
@@ -68,7 +66,7 @@ LOOK_ALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
-def test_look_alike(name):
+def test_look_alike(name, whether_or_not_it_pays):
     function, sites = LOOK_ALIKES[name]
     inputs = [torch.randn(4, 4, 4, 4) for _ in range(4)]  # no shape tells the axes apart
     assert checked(function, *inputs).fused == sites
@@ -94,7 +92,7 @@ def in_chunks(x, cos, sin, second=halves, order=(0, 1), tables=(0, 1)):
         ({"second": lambda x, c, s: -halves(x, c, s)}, 2),
     ],
 )
-def test_chunks_are_one_rotation_only_if_they_are_alike(change, sites):
+def test_chunks_are_one_rotation_only_if_they_are_alike(change, sites, whether_or_not_it_pays):
     inputs = [torch.randn(2, 2, 2, 8) for _ in range(3)]
     assert checked(lambda *args: in_chunks(*args, **change), *inputs).fused == {"rope_only": sites}
 
