@@ -104,8 +104,6 @@ def _work(piece: Heads[Strided], in_place: bool) -> Work:
     elif is_lean and half and vector == 8:
         vector, loads = 4, 2 * loads  # the same bytes, from half as many columns of the tables
     span = 2 if half else 1
-    if not (across or (piece.norm and rotation)):
-        loads = min(loads, 2 * span)  # less work to hide, and more threads for a few tokens
     chunks = min(loads, span * -(-width // (vector * span * WARP)))
     return Work(
         tuple(sizes),
