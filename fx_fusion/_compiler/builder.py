@@ -33,6 +33,8 @@ class Builder:
         self._shared: dict[Any, Node] = {}
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        if getattr(target, "namespace", None) == "fx_fusion":
+            inductor.call_as_it_is(target)
         args = tuple(map(self.argument, args))
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)

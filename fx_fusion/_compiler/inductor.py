@@ -110,11 +110,21 @@ def sympy_to_python(expression: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def keep_channels_adjacent(op: OpOverload) -> None:
-    """Stops Inductor from laying out a new input of `op` with its last dimension strided."""
-    from torch._inductor.lowering import add_layout_constraint, make_fallback
+def call_as_it_is(op: OpOverload) -> None:
+    """Left to find this out, Inductor prints all that the arguments are computed from.
+
+    Deep in a model, that overflows the stack.
+    """
+    from torch._inductor.lowering import make_fallback
 
     make_fallback(op, warn=False)
+
+
+@functools.cache
+def keep_channels_adjacent(op: OpOverload) -> None:
+    """Stops Inductor from laying out a new input of `op` with its last dimension strided."""
+    from torch._inductor.lowering import add_layout_constraint
+
     add_layout_constraint(op, lambda node, *args, **kwargs: (_laid_out(node, args), kwargs))
 
 
