@@ -47,11 +47,18 @@ def _takes_a_pass(user: Node) -> bool:
 
 
 def _only_narrows(site: Site) -> bool:
-    """Whether it is an AdaLN with no residual, from float32 to 16 bits."""
+    """Whether it is an AdaLN from float32 to 16 bits, of something other than a residual stream."""
     return isinstance(site.form, AdaLN) and all(
-        piece.residual is None and nodes.dtype(piece.x.node).itemsize > site.form.dtypes[0].itemsize
+        piece.residual is None
+        and nodes.dtype(piece.x.node).itemsize > site.form.dtypes[0].itemsize
+        and not _is_a_stream(piece.x.node)
         for piece in site.form.pieces
     )
+
+
+def _is_a_stream(x: Node) -> bool:
+    *_, origin = nodes.origins(x, nodes.MOVES)
+    return op(origin) in (aten.add, aten.cat) or not nodes.is_elementwise(origin)
 
 
 def _stores_its_inputs(site: Site, stored: Container[Node]) -> bool:
