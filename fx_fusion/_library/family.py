@@ -40,7 +40,8 @@ class Result:
     @staticmethod
     def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] = ()) -> Result:
         """`order` lists the dimensions from the outermost in memory."""
-        strides, step = [0] * len(shape), 1
+        strides = [0] * len(shape)
+        step: Any = 1  # symbolic while tracing
         for dim in reversed(order or range(len(shape))):
             strides[dim] = step
             step = step * torch.sym_max(shape[dim], 1)
