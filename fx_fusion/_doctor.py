@@ -55,8 +55,7 @@ def check_kernels(device: str) -> bool:
 
 
 def _check_gpu(index: int) -> bool:
-    major, minor = torch.cuda.get_device_capability(index)
-    arch = 10 * major + minor
+    arch = nvrtc.arch_of(index)
     _show(f"GPU {index}", f"{torch.cuda.get_device_name(index)}, sm_{arch}")
     if arch < nvrtc.OLDEST_ARCH:
         print(f"No kernel ran. {_OLD_GPU}")

@@ -17,6 +17,7 @@ import torch
 
 T = TypeVar("T")
 NormKind = Literal["rms", "layer", "l2"]
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Form:

@@ -12,13 +12,12 @@ from torch.fx import Node
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step, Trail, follow
-from fx_fusion.patterns.forms import Choice, Coefficient
+from fx_fusion.patterns.forms import ACTIVATION_DTYPES, Choice, Coefficient
 from fx_fusion.patterns.index import Axis, Fold, Unproved
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.polynomial import Term
 from fx_fusion.patterns.sizes import at_most, times
 
-ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _READABLE = (*ACTIVATION_DTYPES, torch.float64)
 _MOST_TERMS = 3
 

@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Trail
+from fx_fusion.patterns.forms import ACTIVATION_DTYPES
 from fx_fusion.patterns.index import Axis, Cut, Index
 from fx_fusion.patterns.nodes import aten, op
-from fx_fusion.patterns.operands import ACTIVATION_DTYPES
 from fx_fusion.patterns.sizes import Size, as_size
 
 MOST_PIECES = 4

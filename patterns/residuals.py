@@ -14,11 +14,11 @@ from torch.fx import Node
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step, follow
-from fx_fusion.patterns.forms import Addend, Residual
+from fx_fusion.patterns.forms import ACTIVATION_DTYPES, Addend, Residual
 from fx_fusion.patterns.index import Index, Unproved
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.norms import Norms, norm_at
-from fx_fusion.patterns.operands import ACTIVATION_DTYPES, Operands, cheapest
+from fx_fusion.patterns.operands import Operands, cheapest
 from fx_fusion.patterns.pieces import Range
 from fx_fusion.patterns.polynomial import Atom, Expansion
 from fx_fusion.patterns.sites import lost_rounding

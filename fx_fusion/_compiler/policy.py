@@ -13,12 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.payoff import why_not_worthwhile
 from fx_fusion._config import Settings
-from fx_fusion._library.checks import ACTIVATION_DTYPES
 from fx_fusion._library.linear import linear_cat, linear_gelu
 from fx_fusion._runtime import nvrtc
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import schema
-from fx_fusion.patterns.forms import AdaLN, NormRope, tensors_of
+from fx_fusion.patterns.forms import ACTIVATION_DTYPES, AdaLN, NormRope, tensors_of
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.recognise import live_nodes
@@ -44,9 +43,9 @@ def why_unable(device: torch.device, settings: Settings) -> str | None:
     if device.type != "cuda":
         return None
     if torch.version.hip is None and torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability(device)
-        if 10 * major + minor < nvrtc.OLDEST_ARCH:
-            return f"the GPU is sm_{major}{minor}, and the kernels start at sm_{nvrtc.OLDEST_ARCH}"
+        arch = nvrtc.arch_of(device)
+        if arch < nvrtc.OLDEST_ARCH:
+            return f"the GPU is sm_{arch}, and the kernels start at sm_{nvrtc.OLDEST_ARCH}"
     return nvrtc.why_unavailable()
 
 

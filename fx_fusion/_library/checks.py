@@ -8,9 +8,8 @@ from typing import Any, get_args
 import torch
 
 from fx_fusion._runtime.strided import Strided
-from fx_fusion.patterns.forms import Choice, Coefficient, Norm, NormKind
+from fx_fusion.patterns.forms import ACTIVATION_DTYPES, Choice, Coefficient, Norm, NormKind
 
-ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 OPERAND_DTYPES = (*ACTIVATION_DTYPES, torch.float64)
 MOST_CHANNELS = 32768  # a norm's values stay in the registers of one block
 

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from cuda.bindings import driver
 
 from fx_fusion._runtime import nvrtc
@@ -64,7 +63,7 @@ def _configuration(launch: Launch, device: int) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-    if _arch(device) >= _EARLY_LAUNCH_ARCH:
+    if nvrtc.arch_of(device) >= _EARLY_LAUNCH_ARCH:
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -72,14 +71,9 @@ def _configuration(launch: Launch, device: int) -> Any:
     return config
 
 
-def _arch(device: int) -> int:
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
-
-
 @functools.cache
 def _load(source: str, name: str, device: int) -> Any:
-    arch = _arch(device)
+    arch = nvrtc.arch_of(device)
     if arch < nvrtc.OLDEST_ARCH:
         raise RuntimeError(f"fx_fusion: expected sm_{nvrtc.OLDEST_ARCH} or later, got sm_{arch}")
     image = nvrtc.build(source, arch)

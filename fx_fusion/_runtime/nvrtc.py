@@ -32,6 +32,12 @@ def version() -> tuple[int, ...]:
     return tuple(_call("nvrtcVersion"))
 
 
+def arch_of(device: torch.device | int) -> int:
+    """The compute capability, such as 90 for sm_90."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 def target_for(arch: int) -> str:
     """Machine code for a chip that NVRTC knows; otherwise the newest PTX that the chip can take."""
     (known,) = _call("nvrtcGetSupportedArchs")
