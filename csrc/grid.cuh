@@ -32,7 +32,6 @@ __device__ __forceinline__ void run_share(const i64* words, const i64* shares, u
 // At word kAt is the number of blocks in a round, as a divisor, and the shares follow it.
 template <int kAt, class... Tasks>
 __device__ __forceinline__ void run_tasks(const i64* words) {
-  wait_for_earlier_kernels();
   if constexpr (sizeof...(Tasks) == 1) {
     (Tasks::run(words, blockIdx.x), ...);
   } else {

@@ -48,11 +48,17 @@ __device__ __forceinline__ void store_once(void* to, const u32* words) {
                : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-// The launch may begin while the kernel before it still runs, so this precedes every access. It
-// lets the next launch begin in turn, if that has promised to wait in the same way.
+// The launch may begin while the kernel before it still runs, so this precedes every access.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Takes effect once every block has said so, and only on a kernel that waits in the same way.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

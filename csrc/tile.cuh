@@ -34,6 +34,12 @@ struct Tile {
     items = u32(words[kAt + 1]);
     inside = kUnits == 1 || outer.quotient < u32(words[kAt]);
     origin = {words, outer.remainder, inside ? outer.quotient : 0, group.remainder * kItems};
+
+    wait_for_earlier_kernels();  // only now, so that the arithmetic above runs meanwhile
+    // A GPU takes these signals slowly enough to hold up small blocks, and ending says the same.
+    constexpr bool kSmall = kUnits * kItems * kWidth < 1536;
+    constexpr u32 kLastWave = 4096;
+    if (!kSmall || blockIdx.x + kLastWave >= gridDim.x) let_next_kernel_start();
   }
 
   // Threads past the edge keep running, for the shuffles and barriers. They get a valid position,

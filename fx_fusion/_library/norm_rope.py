@@ -13,6 +13,7 @@ from fx_fusion._runtime.tiling import WARP, Work, tile, widest_vector
 from fx_fusion.patterns.forms import Heads, NormRope, tensors_of
 
 _LOADS = 4  # the 16-byte loads of x that a thread keeps in flight
+_SHORT_ROW = 4096  # at two loads a thread, a longer one would take too large a block
 _LEAN_THREADS = 1024  # on one SM, which leaves each 64 registers
 
 
@@ -101,6 +102,8 @@ def _work(piece: Heads[Strided], in_place: bool) -> Work:
     is_lean = across and not has_head_tables and _is_plain(piece)
     if has_head_tables:
         loads //= 2  # the tables take the other half of the registers
+    elif rotation is None and WARP * vector < width * (sizes[2] if across else 1) <= _SHORT_ROW:
+        loads //= 2  # there is no table for more loads to share
     elif is_lean and half and vector == 8:
         vector, loads = 4, 2 * loads  # the same bytes, from half as many columns of the tables
     span = 2 if half else 1

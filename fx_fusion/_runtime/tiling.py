@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 WARP = 32
 MOST_THREADS = 1024
-USUAL_THREADS = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,11 @@ class Work:
         if self.slots <= WARP:
             return _power_of_two(self.slots)
         return max(WARP, _ceil_div(self.slots * self.span, max(self.chunks, self.span)))
+
+    @property
+    def loads(self) -> int:
+        """The vectors that each of `wanted_lanes` threads would hold."""
+        return _ceil_div(self.slots, self.wanted_lanes) * self.span * self.items
 
     @property
     def wanted_team(self) -> int:
@@ -86,7 +90,10 @@ def widest_vector(dtype_bytes: int, *lengths: int) -> int:
 def tile(works: list[Work]) -> list[Tiling]:
     """Tilings with one block size, which the widest norm decides."""
     team = max(work.wanted_team for work in works)
-    threads = USUAL_THREADS if team <= WARP else min(MOST_THREADS, _ceil_div(team, WARP) * WARP)
+    if team > WARP:
+        threads = min(MOST_THREADS, _ceil_div(team, WARP) * WARP)
+    else:  # a GPU starts only so many blocks a second, so each must move a few kilobytes
+        threads = {1: 256, 2: 128}.get(max(work.loads for work in works), 64)
     return [_tile(work, threads) for work in works]
 
 

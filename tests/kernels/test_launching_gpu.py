@@ -176,6 +176,26 @@ def test_a_thousand_replays_give_identical_bits(op):
     assert differences.item() == 0
 
 
+@pytest.mark.parametrize("shape", [(3, 1024), (40000, 1024), (40000, 3072)], ids=str)
+def test_a_launch_that_starts_early_still_waits_for_the_one_before(shape):
+    start, shift = new(*shape), new(shape[1])
+
+    def chain(between):
+        x = start
+        for _ in range(8):  # the first block reads what the last blocks before it wrote
+            x = ops.adaln(x, shift=shift, residual=x[-1].expand_as(x))[1]
+            between()
+        return x
+
+    want = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(got, want)
+
+
 def test_a_new_token_count_compiles_no_new_kernel(op, monkeypatch):
     builds, build = [], nvrtc.build
     monkeypatch.setattr(nvrtc, "build", lambda *args: builds.append(args) or build(*args))

@@ -3,6 +3,7 @@
 import cases_adaln
 import cases_norm_rope
 import pytest
+import torch
 from launches import launches_of
 from workspace import Workspace
 
@@ -22,3 +23,11 @@ def test_the_token_count_does_not_change_the_source(call):
     launches = launches_of(lambda: [call(Workspace("cpu", checking=False), n) for n in counts])
     assert len(launches) == len(counts)
     assert len({launch.source for launch in launches}) == 1
+
+
+@pytest.mark.parametrize("width", [128, 256, 512, 768])
+def test_short_rows_share_a_block_of_a_few_kilobytes(width):
+    (launch,) = launches_of(
+        lambda: cases_adaln.run(Workspace("cpu", checking=False), rows=(2, 48), width=width)
+    )
+    assert 2 * 48 * width * torch.bfloat16.itemsize / launch.blocks >= 3072

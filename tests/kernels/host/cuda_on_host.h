@@ -48,6 +48,7 @@ inline u32 pack_bfloats(float low, float high) {
 }
 
 inline void wait_for_earlier_kernels() {}
+inline void let_next_kernel_start() {}
 
 struct alignas(16) Vector {
   u32 words[4];
