@@ -90,6 +90,8 @@ def residual_at(
     x = operands.activation(x, part.axes)
     addends = [e for e in base.atoms[0].trail.exact if nodes.dtype(e.node) in ACTIVATION_DTYPES]
     adjacent = [e for e in addends if views.memory_step(e, operands.channel) == 1]
+    if not adjacent and base.atoms[0].node.op == "placeholder":
+        raise Unproved  # it needs a transposing copy, in which Inductor can add for free
     residual = Residual(
         cheapest(adjacent or addends), tuple(map(operands.coefficient, gates)), norm, limit
     )

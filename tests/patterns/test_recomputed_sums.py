@@ -85,3 +85,11 @@ def test_the_bias_of_a_patch_embedding_is_not_rounded_in(bias, dtype):
     graph = checked(function, *arguments()).after
     (call,) = graph.find_nodes(op="call_function", target=torch.ops.fx_fusion.adaln.default)
     assert [each.meta["val"].dtype for each in call.args[0]] == [dtype]
+
+
+def test_a_transposed_input_is_added_by_the_copy_that_it_needs_anyway():
+    x, *others = arguments()
+    result = checked(blocks(2), x.mT.contiguous().mT, *others)
+    assert sums(result) == []
+    calls = result.after.find_nodes(op="call_function", target=torch.ops.fx_fusion.adaln.default)
+    assert len(calls) == 2
