@@ -59,6 +59,8 @@ class Index:
     def __add__(self, other: Index | Size) -> Index:
         if not isinstance(other, Index):
             return Index(as_size(self.offset + other), self.terms)
+        if not (self.terms and other.terms):
+            return Index(as_size(self.offset + other.offset), self.terms or other.terms)
         steps = dict(self.terms)
         for axis, step in other.terms:
             steps[axis] = as_size(steps.get(axis, 0) + step)
@@ -66,6 +68,8 @@ class Index:
         return Index(as_size(self.offset + other.offset), tuple(terms))
 
     def __mul__(self, factor: Size) -> Index:
+        if factor == 1:
+            return self
         terms = tuple((axis, times(step, factor)) for axis, step in self.terms if factor != 0)
         return Index(times(self.offset, factor), terms)
 

@@ -129,12 +129,11 @@ class Operands:
 
 def cheapest(elements: Sequence[Element]) -> Element:
     """Of one value's elements, nearest first: one that is in memory anyway, or the smallest."""
-    usable = [each for each in elements if views.is_viewable(each)]
-    if not usable:
+    usable = filter(views.is_viewable, reversed(elements))
+    if (best := next(usable, None)) is None:
         raise Unproved("an operand is no strided view")
-    best = usable[-1]
     if nodes.is_elementwise(best.node):
-        for each in reversed(usable):
+        for each in usable:
             is_smaller = at_most(_bytes(each.node) + 1, _bytes(best.node))
             if is_smaller and nodes.is_elementwise(each.node):
                 best = each

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -48,7 +49,7 @@ def times(first: Size, second: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(times, sizes, 1)
+    return as_size(math.prod(sizes))
 
 
 def at_most(small: Size, large: Size) -> bool:

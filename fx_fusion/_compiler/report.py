@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections import defaultdict
@@ -86,7 +87,7 @@ def rows_of(site: Site) -> list[Row]:
     return [
         Row(
             _module(part.node),
-            _source(part.node),
+            _source(part.node.meta.get("stack_trace")),
             part.kind,
             tuple(size if isinstance(size, int) else str(size) for size in part.shape),
             _dtype_name(site.replaced[-1] if site.outputs else part.node),
@@ -143,8 +144,9 @@ def _path(source: str) -> str:
     return ".".join(names) or _TOP
 
 
-def _source(node: Node) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+@functools.lru_cache(maxsize=256)  # repeated blocks share their traces
+def _source(stack_trace: str | None) -> str:
+    frames = _FRAME.findall(stack_trace or "")
     own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _NOT_THE_MODEL))]
     return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else "?"
 
