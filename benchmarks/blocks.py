@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_map_only
 from benchmarks import measure, variants, workloads
 from benchmarks.case import Row, Settings, Steps
 
-ROUNDS, REPEATS = 3, 5
+ROUNDS, REPEATS = 3, 3  # of the profile
+TURNS = 60  # for the total, where a gain of 0.2% is to show
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())  # Inductor's glue ÷ ours
 BLOCKS = {
     "ltx2": (workloads.LTX2, "transformer_blocks.0"),
@@ -66,7 +67,6 @@ def _profile(run: Callable[[], Any], device: str) -> Row:
     parts = {kind: [each for each in found if kind_of(each.name) == kind] for kind in KINDS}
     return {
         **{f"{kind}_us": sum(each.us for each in part) for kind, part in parts.items()},
-        "total_us": sum(each.us for each in found),
         "launches": sum(each.launches for each in found),
         "glue_launches": sum(each.launches for each in parts["glue"]),
         "fused": measure.any_ours(found),
@@ -88,10 +88,11 @@ def steps(name: str, settings: Settings) -> Steps:
     yield None
 
     rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(ROUNDS)]
-    results = {}
+    totals, results = measure.interleaved(runs, device, TURNS), {}
     for variant, run in runs.items():
-        samples = sorted((each[variant] for each in rounds), key=lambda row: row["total_us"])
-        rows[variant].update(samples[ROUNDS // 2], peak_mib=measure.peak_mib(run, device))
+        samples = sorted((each[variant] for each in rounds), key=lambda row: row["glue_us"])
+        rows[variant].update(samples[ROUNDS // 2], total_us=totals[variant])
+        rows[variant]["peak_mib"] = measure.peak_mib(run, device)
         results[variant] = run()
     if "ours" in runs:
         rows["ours"]["target"] = TARGETS[name]

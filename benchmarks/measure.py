@@ -1,10 +1,12 @@
 """Clocks and checks. On the CPU they stand in by wall clock, only to exercise the code."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +42,27 @@ def seconds(run: Callable[[], Any], device: str) -> float:
     run()
     synchronize(device)
     return time.perf_counter() - start
+
+
+def interleaved(
+    runs: Mapping[str, Callable[[], Any]], device: str, rounds: int
+) -> dict[str, float]:
+    """Median µs of each run. They take turns with no pause, so all meet the same clock speed."""
+    if device != "cuda":
+        timers = {name: partial(seconds, run, device) for name, run in runs.items()}
+        return {name: 1e6 * took for name, took in medians(timers, 1).items()}
+    shuffle = random.Random(0).sample  # so that none always follows the same other
+    turns = [name for _ in range(rounds) for name in shuffle(list(runs), len(runs))]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
+    marks[0].record()
+    for name, mark in zip(turns, marks[1:], strict=True):
+        runs[name]()
+        mark.record()
+    torch.cuda.synchronize()
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for name, (start, end) in zip(turns, pairwise(marks), strict=True):
+        samples[name].append(1e3 * start.elapsed_time(end))
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def replay(fn: Callable[..., Any], inputs: Sequence[Tensor], moved: int, device: str) -> Timer:
@@ -105,13 +128,16 @@ def any_ours(found: Sequence[Kernel]) -> bool:
 
 
 def peak_mib(run: Callable[[], Any], device: str) -> float | None:
-    """What a call allocates at most, its results included."""
+    """What a call asks for at most, its results included.
+
+    The allocator may hand out up to 1 MiB more for a tensor, depending on what ran before.
+    """
     if device != "cuda":
         return None
-    resident = torch.cuda.memory_allocated()
+    resident = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()
     run()
-    return (torch.cuda.max_memory_allocated() - resident) / 2**20
+    return (torch.cuda.memory_stats()["requested_bytes.all.peak"] - resident) / 2**20
 
 
 def error(got: Any, want: Any) -> float:

@@ -11,7 +11,7 @@ import torch
 from benchmarks import measure, variants, workloads
 from benchmarks.case import Row, Settings, Steps
 
-ROUNDS = 5
+ROUNDS = 7
 MODELS = {
     "flux": workloads.FLUX,
     "qwen_image": workloads.QWEN_IMAGE,
@@ -55,7 +55,8 @@ def _compile(name: str, settings: Settings, folder: Path) -> dict[str, Row]:
     return rows
 
 
-def _time(name: str, settings: Settings, rows: dict[str, Row]) -> None:
+def _time(name: str, settings: Settings, folder: Path, rows: dict[str, Row]) -> None:
+    variants.forget_tuning(folder)  # which shared the card with other workers
     device, workload = settings.device, MODELS[name]
     depth = workload.layers(2) if settings.tiny else workload.depth
     model, inputs = workload.load(depth, device, settings.tiny)
@@ -63,6 +64,7 @@ def _time(name: str, settings: Settings, rows: dict[str, Row]) -> None:
     timers = {}
     for variant in [each for each, row in rows.items() if "failed" not in row]:
         with variants.attempt(rows, variant) as row:
+            variants.use_caches_in(folder / variant)
             step = _step(model, inputs, variant, device)
             row["from_eager"] = measure.error(step(), want)
             row["peak_mib"] = measure.peak_mib(step, device)
@@ -75,5 +77,5 @@ def steps(name: str, settings: Settings) -> Steps:
     with tempfile.TemporaryDirectory() as folder:
         rows = _compile(name, settings, Path(folder))
         yield None
-        _time(name, settings, rows)
+        _time(name, settings, Path(folder), rows)
     yield rows

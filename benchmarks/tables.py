@@ -24,7 +24,7 @@ COLUMNS = {
     "total_us": ("Total µs", ".0f"),
     "launches": ("Launches", ""),
     "fused": ("Our kernel", ""),
-    "peak_mib": ("Peak MiB", ".0f"),
+    "peak_mib": ("Peak MiB", ".1f"),
     "error": ("Error", ".2e"),
     "from_eager": ("From eager", ".2e"),
     "cold_s": ("Cold compile s", ".1f"),

@@ -19,6 +19,7 @@ OURS: dict[str, dict[str, bool]] = {
     "no_adaln": {"adaln": False},
 }
 NAMES = ("eager", "inductor", "tuned", *OURS)
+RUN_TRITON = "torch._inductor.runtime.triton_heuristics.CachingAutotuner.run"
 UNCACHED: dict[str, Any] = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 
 
@@ -34,14 +35,18 @@ def options(variant: str, device: str) -> dict[str, Any]:
 
 
 def build(fn: Callable[..., Any], variant: str, device: str, *args: Any, **kwargs: Any) -> Any:
-    """`fn` as `variant` runs it, compiled for these arguments."""
+    """`fn` as `variant` runs it, compiled for these arguments.
+
+    Triton kernels are tuned by their first run. That is left to the caller, as tuning on a card
+    that other workers are using picks slow ones.
+    """
     if variant == "eager":
         return fn
     compiled = torch.compile(fn, dynamic=False, options=options(variant, device))
     policy: AbstractContextManager[Any] = nullcontext()
     if variant == "forced":
         policy = mock.patch("fx_fusion._compiler.policy.why_not_worthwhile", return_value=None)
-    with policy:
+    with policy, mock.patch(RUN_TRITON, lambda *args, **kwargs: None):
         compiled(*args, **kwargs)
     return compiled
 
@@ -62,6 +67,13 @@ def use_caches_in(folder: Path) -> None:
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FX_FUSION_CACHE_DIR"):
         os.environ[name] = str(folder / name.lower())
     clear_caches()
+
+
+def forget_tuning(folder: Path) -> None:
+    """Has Inductor tune the kernels that it cached in `folder` again."""
+    for choice in folder.rglob("*.best_config"):
+        choice.unlink()
+    torch.compiler.reset()
 
 
 def warm_up_compiler(device: str) -> None:
