@@ -82,6 +82,8 @@ def _inputs(fn: Callable[..., Any], b: int, s: int, h: int, d: int) -> list[Tens
             return randn(b, s, c) + randn(c)
         case sp.rope | sp.rope_fed | sp.rope_then:
             return randn(b, s, h, d, count=2) + adjacent
+        case sp.rope_halves:
+            return randn(b, s, h, d, count=2) + halves
         case sp.norm | sp.norm_fed:
             return randn(b, s, h, d, count=2) + head_weights
         case sp.rope_cat | sp.norm_cat:

@@ -34,6 +34,10 @@ SITES = {
     "sandwich": Site(sp.sandwich, 1, 4224, 30),
     "split_tables": Site(sp.ltx2, 2, 6144, 32),
     "complex_table": Site(sp.qwen_image, 1, 4096, 24),
+    "head_size_72": Site(sp.flux, 2, 16384, 16, 72),
+    "rope_size_72": Site(sp.rope_halves, 1, 16384, 16, 72),
+    "rope_size_80": Site(sp.rope_halves, 1, 32768, 16, 80),
+    "adaln_width_1024": Site(sp.adaln, 1, 65536, 8),
     **{
         f"trtllm_{fn.__name__}_{tokens}": Site(fn, 2, tokens, 32, head_size)
         for fn in (sp.packed_across, sp.packed_head, sp.single_across, sp.single_norm)

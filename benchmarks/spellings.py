@@ -102,6 +102,10 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     return interleaved(q, cos, sin), interleaved(k, cos, sin)
 
 
+def rope_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    return halves(q, cos, sin), halves(k, cos, sin)
+
+
 def norm(q: Tensor, k: Tensor, wq: Tensor, wk: Tensor) -> Pair:
     return rms(q, wq), rms(k, wk)
 

@@ -66,6 +66,7 @@ struct Modulation {
 template <class Tile, class X, class Residual, class Norm, class... Modulations>
 struct AdaLN {
   static __device__ __forceinline__ void run(const i64* words, u32 block) {
+    Tile::take_turn();
     Tile tile(words, block);
     const auto x = tile.template fetch<X>();
     if constexpr (kPresent<Residual>) {

@@ -5,17 +5,31 @@
 
 namespace fx_fusion {
 
-constexpr int kWarp = 32;
+// Sums over each run of kTeam threads in a warp.
+template <int kTeam>
+__device__ __forceinline__ float warp_sum(float sum) {
+  constexpr u32 kAll = 0xffffffffu;
+  if constexpr (kWarp % kTeam == 0) {
+#pragma unroll
+    for (int step = kTeam / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kAll, sum, step);
+    return sum;
+  } else {
+    const int at = threadIdx.x % kWarp, lane = at % kTeam;
+#pragma unroll
+    for (int step = 1; step < kTeam; step *= 2) {
+      const float later = __shfl_sync(kAll, sum, at + step);
+      if (lane + step < kTeam) sum += later;
+    }
+    return __shfl_sync(kAll, sum, at - lane);
+  }
+}
 
-// Sums over a team, which is a power of two within a warp, or the whole block. Each Use has its
-// own scratch memory, so that no barrier is needed between two sums.
+// Sums over a team, which lies within a warp, or is the whole block. Each Use has its own scratch
+// memory, so that no barrier is needed between two sums.
 template <int kTeam, class Use, int N>
 __device__ __forceinline__ void team_sum(float (&sums)[N]) {
 #pragma unroll
-  for (int distance = (kTeam < kWarp ? kTeam : kWarp) / 2; distance > 0; distance /= 2) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(0xffffffffu, sums[i], distance);
-  }
+  for (int i = 0; i < N; ++i) sums[i] = warp_sum<(kTeam < kWarp ? kTeam : kWarp)>(sums[i]);
   if constexpr (kTeam > kWarp) {
     __shared__ float partial[N][kTeam / kWarp];
 #pragma unroll

@@ -10,7 +10,10 @@ namespace fx_fusion {
 template <class Tile, class X, class Out, class Norm, class Rotation, bool kRotateFirst>
 struct NormRope {
   static __device__ __forceinline__ void run(const i64* words, u32 block) {
+    // Finding the tile first saves a short launch some time, but takes registers that a norm needs.
+    if constexpr (kPresent<Norm>) Tile::take_turn();
     Tile tile(words, block);
+    if constexpr (!kPresent<Norm>) Tile::take_turn();
     const auto x = tile.template fetch<X>();
     if constexpr (kPresent<Rotation>) {
       const Rotation rotation(tile);

@@ -34,9 +34,9 @@ __device__ __forceinline__ void load_now(const void* from, u32* words) {
                : "l"(from));
 }
 
-// Reads 16 bytes that are needed once, and leaves L1 to the weights and tables.
+// Reads 16 bytes that are needed once, and leaves the caches to the weights and tables.
 __device__ __forceinline__ void load_once(const void* from, u32* words) {
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(from));
 }
@@ -48,7 +48,7 @@ __device__ __forceinline__ void store_once(void* to, const u32* words) {
                : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-// The launch may begin while the kernel before it still runs, so this precedes every access.
+// The launch may begin while the kernel before it still runs.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

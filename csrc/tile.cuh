@@ -9,6 +9,8 @@
 
 namespace fx_fusion {
 
+constexpr int kWarp = 32;
+
 // kEven promises that the items fill every thread group.
 //
 // From word kAt on: the second and third sizes, and as divisors the first size and the number of
@@ -19,6 +21,9 @@ struct Tile {
   static constexpr int kThreads = Threads, kWidth = Width, kVector = Vector, kLanes = Lanes;
   static constexpr int kChunks = Chunks, kItems = Items, kHalf = Half;
   static constexpr int kSpan = kHalf ? 2 : 1;
+  // A short row stays within one warp, which may leave that warp's last threads spare.
+  static constexpr int kBusy = kLanes < kWarp ? kWarp / kLanes * kLanes : kWarp;
+  static constexpr int kUnits = kThreads / kWarp * kBusy / kLanes;
 
   float values[kItems][kChunks][kVector];
   Row origin;
@@ -27,15 +32,18 @@ struct Tile {
 
   // The first dimension runs faster than the second, so that a batch shares a token's table in L2.
   __device__ __forceinline__ Tile(const i64* words, u32 block) {
-    constexpr int kUnits = kThreads / kLanes;
-    const u32 unit = kUnits == 1 ? block : block * kUnits + threadIdx.x / kLanes;
+    const u32 thread = threadIdx.x - threadIdx.x / kWarp * (kWarp - kBusy);
+    const u32 unit = kUnits == 1 ? block : block * kUnits + thread / kLanes;
     const Division group(unit, words + kAt + 5), outer(group.quotient, words + kAt + 2);
-    lane = kUnits == 1 ? threadIdx.x : threadIdx.x % kLanes;
+    lane = kUnits == 1 ? thread : thread % kLanes;
     items = u32(words[kAt + 1]);
-    inside = kUnits == 1 || outer.quotient < u32(words[kAt]);
+    inside = kUnits == 1 || (outer.quotient < u32(words[kAt]) && threadIdx.x % kWarp < kBusy);
     origin = {words, outer.remainder, inside ? outer.quotient : 0, group.remainder * kItems};
+  }
 
-    wait_for_earlier_kernels();  // only now, so that the arithmetic above runs meanwhile
+  // Precedes every access to a tensor.
+  static __device__ __forceinline__ void take_turn() {
+    wait_for_earlier_kernels();
     // A GPU takes these signals slowly enough to hold up small blocks, and ending says the same.
     constexpr bool kSmall = kUnits * kItems * kWidth < 1536;
     constexpr u32 kLastWave = 4096;

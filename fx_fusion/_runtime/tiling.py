@@ -35,8 +35,8 @@ class Work:
 
     @property
     def wanted_lanes(self) -> int:
-        if self.slots <= WARP:
-            return _power_of_two(self.slots)
+        if self.slots <= WARP:  # the rows of one norm must lie side by side, with no spare thread
+            return _power_of_two(self.slots) if self.across else WARP // (WARP // self.slots)
         return max(WARP, _ceil_div(self.slots * self.span, max(self.chunks, self.span)))
 
     @property
@@ -79,7 +79,8 @@ class Tiling:
 
     @property
     def blocks(self) -> int:
-        return _ceil_div(self.units, self.threads // self.lanes)
+        warps = self.threads // WARP
+        return _ceil_div(self.units, warps * (WARP // self.lanes) if self.lanes <= WARP else 1)
 
 
 def widest_vector(dtype_bytes: int, *lengths: int) -> int:

@@ -180,6 +180,8 @@ CASES = {
         for width in (2, 6, 40, 72, 96, 112, 120, 510, 512)
         for interleaved in (True, False)
     },
+    # Three rows to a warp, over several blocks, the last of them not full.
+    "head_80_many_blocks": case(width=80, heads=(7, 3), tokens=(23,), in_place=True),
     "head_7_norm_only": case(width=7, table=None, in_place=True),
     "head_4100": case(width=4100, tokens=(2,), in_place=True, **HALVES),
     # Alignment and strides

@@ -17,7 +17,7 @@ LAYOUTS = ["dense"] * 4 + ["ringed", "shifted", "shifted_by_2", "odd_rows", "ste
 
 
 def random_norm_rope(pick):
-    width = pick([2, 4, 8, 12, 24, 34, 64, 66, 80, 128, 160, 256, 264, 384, 528, 1024])
+    width = pick([2, 4, 8, 12, 24, 34, 40, 64, 66, 72, 80, 96, 128, 160, 256, 264, 384, 528, 1024])
     heads = [pick([1, 2, 3, 5, 8, 9, 17, 24, 31]) for _ in range(pick([1, 2]))]
     return cases_norm_rope.case(
         dtype=pick(DTYPES),

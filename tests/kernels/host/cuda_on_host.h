@@ -16,6 +16,7 @@ struct Index {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
+float __shfl_sync(unsigned mask, float value, int lane);
 float __shfl_xor_sync(unsigned mask, float value, int distance);
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

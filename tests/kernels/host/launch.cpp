@@ -117,11 +117,19 @@ Buffer read_buffer() {
 
 void __syncthreads() { pause_thread(State::at_barrier, __builtin_return_address(0)); }
 
-float __shfl_xor_sync(unsigned mask, float value, int distance) {
-  require(mask == 0xffffffffu && unsigned(distance) < kWarp, "expected a shuffle of a whole warp");
+static float shuffle(unsigned mask, float value, unsigned lane, const void* caller) {
+  require(mask == 0xffffffffu, "expected a shuffle of a whole warp");
   threads[threadIdx.x].offered = value;
-  pause_thread(State::at_shuffle, __builtin_return_address(0));
-  return threads[threadIdx.x ^ distance].published;
+  pause_thread(State::at_shuffle, caller);
+  return threads[threadIdx.x / kWarp * kWarp + lane % kWarp].published;
+}
+
+float __shfl_sync(unsigned mask, float value, int lane) {
+  return shuffle(mask, value, lane, __builtin_return_address(0));
+}
+
+float __shfl_xor_sync(unsigned mask, float value, int distance) {
+  return shuffle(mask, value, threadIdx.x ^ distance, __builtin_return_address(0));
 }
 
 int main() {
