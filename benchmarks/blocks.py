@@ -78,7 +78,7 @@ def steps(name: str, settings: Settings) -> Steps:
     device = settings.device
     block, args, kwargs = load(name, device, settings.tiny)
     rows: dict[str, Row] = {}
-    runs = {}
+    runs: dict[str, Callable[[], Any]] = {}
     others = ("eager", "tuned", "no_linear_gelu", "no_adaln")
     for variant in settings.pick(("inductor", "ours"), others):
         with variants.attempt(rows, variant):
@@ -87,6 +87,7 @@ def steps(name: str, settings: Settings) -> Steps:
     measure.kernels(partial(torch.ones, 1, device=device), device)  # the profiler is slow to start
     yield None
 
+    runs = variants.warmed_up(runs, rows)
     rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(ROUNDS)]
     totals, results = measure.interleaved(runs, device, TURNS), {}
     for variant, run in runs.items():

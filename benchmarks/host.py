@@ -40,7 +40,7 @@ def steps(name: str, settings: Settings) -> Steps:
     device, site = settings.device, SWEEP[name]
     inputs = site.inputs(device)
     rows: dict[str, Row] = {}
-    runs = {}
+    runs: dict[str, Callable[[], Any]] = {}
     for variant in settings.pick(("inductor", "ours", "op", "op_in_place"), ("eager",)):
         with variants.attempt(rows, variant):
             if variant.startswith("op"):
@@ -49,6 +49,7 @@ def steps(name: str, settings: Settings) -> Steps:
                 runs[variant] = partial(variants.build(site.fn, variant, device, *inputs), *inputs)
     yield None
 
+    runs = variants.warmed_up(runs, rows)
     calls = 1 if settings.tiny else CALLS
     timers = {variant: partial(_host_us, run, device, calls) for variant, run in runs.items()}
     for variant, us in measure.medians(timers, ROUNDS).items():

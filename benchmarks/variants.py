@@ -60,6 +60,16 @@ def attempt(rows: dict[str, Row], variant: str) -> Iterator[Row]:
         rows[variant] = {"failed": traceback.format_exc()}
 
 
+def warmed_up(
+    runs: dict[str, Callable[[], Any]], rows: dict[str, Row]
+) -> dict[str, Callable[[], Any]]:
+    """Gives each variant the first run that `build` left out, and keeps those that survive it."""
+    for variant, run in runs.items():
+        with attempt(rows, variant):
+            run()
+    return {variant: run for variant, run in runs.items() if "failed" not in rows[variant]}
+
+
 def use_caches_in(folder: Path) -> None:
     """Moves this process's disk caches, and forgets what Inductor holds in memory."""
     from torch._inductor.utils import clear_caches
