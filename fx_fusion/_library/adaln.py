@@ -12,7 +12,7 @@ from fx_fusion._library.checks import require
 from fx_fusion._library.family import Family, Result
 from fx_fusion._runtime.program import ABSENT, Program, template
 from fx_fusion._runtime.strided import Strided
-from fx_fusion._runtime.tiling import WARP, Tiling, Work, tile, widest_vector
+from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
 from fx_fusion.patterns.forms import AdaLN, Addend, Residual, Rows
 
 _CHUNKS = (2, 3, 4, 5)  # the 16-byte loads of x that a thread may keep in flight
@@ -126,15 +126,9 @@ def _work(piece: Rows[Strided]) -> Work:
     *rows, width = piece.x.shape
     sizes = (1,) * (3 - len(rows)) + tuple(rows)
     vector = widest_vector(piece.x.dtype.itemsize, width)
-    items = 2 if width < 2 * WARP * vector else 1  # so that a thread has two loads in flight
-    choices = [Work(sizes, width, vector, chunks, items, streams=True) for chunks in _CHUNKS]
+    choices = [Work(sizes, width, vector, chunks, items=1, streams=True) for chunks in _CHUNKS]
     fitting = [work for work in choices if work.wanted_lanes <= _MOST_LANES]
-    return min(fitting, key=_idle_slots, default=choices[2])
-
-
-def _idle_slots(work: Work) -> int:
-    (tiling,) = tile([work])
-    return tiling.lanes * tiling.chunks - work.slots
+    return min(fitting, key=lambda work: tile([work])[0].idle_slots, default=choices[2])
 
 
 functional, in_place = AdaLNFamily().define()

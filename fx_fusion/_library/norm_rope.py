@@ -112,7 +112,7 @@ def _work(piece: Heads[Strided], in_place: bool) -> Work:
         tuple(sizes),
         width,
         vector,
-        loads,
+        chunks,
         _items(sizes[2], most=max(1, loads // chunks)),
         half,
         across,

@@ -35,9 +35,11 @@ class Work:
 
     @property
     def wanted_lanes(self) -> int:
-        if self.slots <= WARP:  # the rows of one norm must lie side by side, with no spare thread
-            return _power_of_two(self.slots) if self.across else WARP // (WARP // self.slots)
-        return max(WARP, _ceil_div(self.slots * self.span, max(self.chunks, self.span)))
+        lanes = _ceil_div(self.slots * self.span, self.chunks)
+        if lanes > WARP:
+            return lanes
+        # The rows of one norm must lie side by side, with no spare thread between them.
+        return _power_of_two(lanes) if self.across else WARP // (WARP // lanes)
 
     @property
     def loads(self) -> int:
@@ -65,6 +67,12 @@ class Tiling:
     @property
     def team(self) -> int:
         return self.lanes * self.groups if self.work.across else self.lanes
+
+    @property
+    def idle_slots(self) -> float:
+        """The loads that each row leaves unused, counting those of a warp's spare threads."""
+        lanes = self.lanes if self.lanes > WARP else WARP / (WARP // self.lanes)
+        return lanes * self.chunks - self.work.slots * self.work.span
 
     @property
     def is_even(self) -> bool:

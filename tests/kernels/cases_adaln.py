@@ -121,7 +121,9 @@ CASES = {
         f"width_{width}": case(width=width, in_place=True, rows=(1, 3), per=(1, 1))
         for width in (1, 2, 3, 8, 31, 33, 100, 257, 264, 1000, 2056, 5120, 8191, 16384, 32768)
     },
-    "short_rows_many_blocks": case(given=GATED, rows=(2, 37), per=(2, 37), in_place=True, width=40),
+    "short_rows_many_blocks": case(
+        given=GATED, rows=(2, 37), per=(2, 37), in_place=True, width=200
+    ),
     "width_16384_float32": case(width=16384, dtype=float32, given=GATED, rows=(2, 1)),
     # Alignment and strides
     **{
