@@ -82,6 +82,8 @@ PEERS: dict[str, tuple[Callable[[Site, list[Tensor]], Call], str, tuple[object, 
 
 
 def able(site: Site) -> list[str]:
+    if site.head_size not in (64, 128):
+        return []  # comfy-kitchen refuses some others
     return [
         name for name, (_, module, fns) in PEERS.items() if site.fn in fns and find_spec(module)
     ]

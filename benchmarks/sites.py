@@ -18,7 +18,11 @@ ROUNDS = 9
 MARGINAL = {
     fn.__name__: Site(fn, 1, 4096, 24)
     for fn in (sp.rope, sp.rope_fed, sp.rope_then, sp.rope_cat, sp.norm, sp.norm_fed, sp.norm_cat)
-} | {"adaln_fed": Site(sp.adaln_fed, 1, 4096, 24)}
+} | {
+    "adaln_fed": Site(sp.adaln_fed, 1, 4096, 24),
+    "rope_size_32": Site(sp.rope_halves, 1, 32768, 16, 32),
+    "rope_size_72": Site(sp.rope_halves, 1, 32768, 16, 72),
+}
 SITES = {
     "head_4608": Site(sp.flux, 1, 4608, 24),
     "head_24576": Site(sp.flux, 2, 12288, 32),
@@ -35,8 +39,10 @@ SITES = {
     "split_tables": Site(sp.ltx2, 2, 6144, 32),
     "complex_table": Site(sp.qwen_image, 1, 4096, 24),
     "head_size_72": Site(sp.flux, 2, 16384, 16, 72),
-    "rope_size_72": Site(sp.rope_halves, 1, 16384, 16, 72),
     "rope_size_80": Site(sp.rope_halves, 1, 32768, 16, 80),
+    "halves_size_96": Site(sp.qwen3, 1, 32768, 16, 96),
+    "adaln_width_384": Site(sp.adaln, 1, 131072, 3),
+    "gated_width_384": Site(sp.gated, 1, 131072, 3),
     "adaln_width_1024": Site(sp.adaln, 1, 65536, 8),
     **{
         f"trtllm_{fn.__name__}_{tokens}": Site(fn, 2, tokens, 32, head_size)

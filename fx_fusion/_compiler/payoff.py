@@ -1,6 +1,7 @@
 """Tells the sites that would be slower if they were fused.
 
-Our ops are opaque to Inductor, so a neighbour that it would have fused gets a pass of its own.
+Mostly that is because our ops are opaque to Inductor: a neighbour that it would have fused gets a
+pass of its own.
 """
 
 from __future__ import annotations
@@ -13,10 +14,14 @@ from torch.fx import Node
 from fx_fusion._compiler.concat import linear_after
 from fx_fusion._config import Settings
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import argument
-from fx_fusion.patterns.forms import AdaLN, tensors_of
+from fx_fusion.patterns._torch import argument, example_size
+from fx_fusion.patterns.forms import AdaLN, Heads, tensors_of
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.sites import Site, between
+from fx_fusion.patterns.sizes import product
+from fx_fusion.patterns.views import View
+
+_LAUNCH_BOUND_VALUES = 2**18  # below this, a kernel takes as long as its launch
 
 
 def why_not_worthwhile(site: Site, settings: Settings, stored: Container[Node]) -> str | None:
@@ -36,7 +41,16 @@ def why_not_worthwhile(site: Site, settings: Settings, stored: Container[Node]) 
         return "Inductor fuses it into the elementwise op before it, which is faster"
     if is_light and all(map(_takes_a_pass, after)):
         return "Inductor fuses it into the elementwise op after it, which saves a pass"
+    if kinds == {"rope_only"} and any(map(_has_awkward_halves, site.form.results[0].pieces)):
+        return "Inductor is faster at rotating halves that are short, or not 16-byte aligned"
     return None
+
+
+def _has_awkward_halves(piece: Heads[View]) -> bool:
+    half_bytes = piece.x.shape[-1] // 2 * nodes.dtype(piece.x.node).itemsize
+    is_split = piece.rotation is not None and not piece.rotation.interleaved
+    is_large = example_size(product(piece.x.shape)) >= _LAUNCH_BOUND_VALUES
+    return is_split and is_large and (half_bytes < 64 or half_bytes % 16 != 0)
 
 
 def _takes_a_pass(user: Node) -> bool:

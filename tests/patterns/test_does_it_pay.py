@@ -38,3 +38,12 @@ def test_an_input_that_is_stored_anyway_is_no_reason():
 def test_norm_and_rope_together_always_pay():
     result = run(lambda q, k, *rest: sp.flux(F.relu(q), F.relu(k), *rest), sp.flux)
     assert result.fused == {"norm_rope": 2}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "head_size", "pays"),
+    [(1024, 32, False), (1024, 72, False), (1024, 64, True), (1024, 80, True), (6, 72, True)],
+)
+def test_rope_alone_pays_unless_it_has_many_awkward_halves(tokens, head_size, pays):
+    result = checked(sp.rope_halves, *Site(sp.rope_halves, 1, tokens, 8, head_size).inputs("cpu"))
+    assert [row.fused for row in result.rows] == [pays] * 2
