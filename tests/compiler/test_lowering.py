@@ -9,21 +9,24 @@ from fx_fusion._library.family import Op
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_transposed_residual_is_copied_into_rows(device, monkeypatch):
+@pytest.mark.parametrize("is_input", [True, False])
+def test_a_transposed_residual_is_copied_into_rows(device, is_input, monkeypatch):
     def model(x, y, gate, weight):
-        x = x + gate * y
+        x = (x if is_input else x.sin()) + gate * y
         return x, modulate(x, gate, gate) @ weight
 
-    steps, plan = [], Op.plan
+    steps, forms, plan = [], [], Op.plan
 
     def spy(op, inputs, operands, form):
         steps.extend(each.stride(-1) for each in (*inputs, *operands))
+        forms.append(form)
         return plan(op, inputs, operands, form)
 
     monkeypatch.setattr(Op, "plan", spy)
     x, y = (torch.randn(BATCH, WIDTH, TOKENS, device=device).mT for _ in range(2))
     check(model, x, y.contiguous(), torch.randn(BATCH, 1, WIDTH, device=device), projection(device))
     assert set(steps) == {1}
+    assert any("Residual" in form for form in forms) != is_input  # an input is added in its copy
 
 
 def test_inductor_is_told_of_every_op_that_is_inserted():

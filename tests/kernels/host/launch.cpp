@@ -129,6 +129,7 @@ float __shfl_sync(unsigned mask, float value, int lane) {
 }
 
 float __shfl_xor_sync(unsigned mask, float value, int distance) {
+  require(unsigned(distance) < kWarp, "expected a shuffle within one warp");
   return shuffle(mask, value, threadIdx.x ^ distance, __builtin_return_address(0));
 }
 
