@@ -36,11 +36,10 @@ from fx_fusion._compiler import agreement
 def gather(x, dim, group=None):
     """Before torch 2.13, `all_gather_tensor` breaks the graph for any dimension but 0."""
     group = group or dist.group.WORLD
-    along = dim if torch.__version__ >= "2.13" else 0
-    whole = collectives.all_gather_tensor(x.contiguous(), along, group)
-    if not torch.compiler.is_compiling() and isinstance(whole, collectives.AsyncCollectiveTensor):
-        whole = whole.wait()  # with several in flight, eager gloo now and then corrupts the heap
-    return whole if along == dim else torch.cat(whole.chunk(group.size()), dim)
+    if torch.__version__ >= "2.13" or dim == 0:
+        return collectives.all_gather_tensor(x.contiguous(), dim, group)
+    stacked = collectives.all_gather_tensor(x.contiguous(), 0, group)
+    return torch.cat(stacked.chunk(group.size()), dim)
 
 
 def outline(compiled):
