@@ -15,9 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import AdaLN, Field, Modulation, Role, Rows, map_tensors, tensors_of
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.forms import AdaLN, Modulation, Rows, map_tensors, tensors_of
 from fx_fusion.patterns.index import Axis, Fold, Unproved, folded, frame
 from fx_fusion.patterns.modulations import find_modulations, modulation_at
 from fx_fusion.patterns.nodes import op
@@ -178,7 +178,7 @@ class _Finder:
 
     def _assemble(self, ends: list[Node], axes: tuple[Axis, ...], pieces: _Pieces) -> Site:
         shape, dtypes = [axis.size for axis in axes], tuple(map(nodes.dtype, ends))
-        leaves = [each.node for _, piece in pieces for each, _ in tensors_of(piece.form)]
+        leaves = [each.node for _, piece in pieces for each in tensors_of(piece.form)]
         outputs = list(self._stored_sums(pieces, shape, between(ends, leaves)))
         sum_dtype = _sum_dtype(outputs, pieces, dtypes)
         for number, end in enumerate(ends, start=1 if sum_dtype else 0):
@@ -251,10 +251,11 @@ def _parts(piece: _Piece) -> Iterator[Part]:
 
 
 def _values(pieces: _Pieces) -> Size:
-    return sum(views.extent(each) for _, piece in pieces for each, _ in tensors_of(piece.form))
+    return sum(views.extent(each) for _, piece in pieces for each in tensors_of(piece.form))
 
 
 def _as_views(form: Rows[Element], axes: Sequence[Axis]) -> Rows[views.View]:
-    return map_tensors(
-        form, lambda each, field: views.view(each, axes, rank=len(axes) if field == "x" else 0)
-    )
+    def convert(each: Element, field: Field) -> views.View:
+        return views.view(each, axes, rank=len(axes) if field.role is Role.INPUT else 0)
+
+    return map_tensors(form, convert)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.fx import Node
 
+from fx_fusion._forms import Heads, tensors_of
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.forms import Heads, tensors_of
 from fx_fusion.patterns.index import Axis, Cut, Fold, Index, Unproved, folded
 from fx_fusion.patterns.norms import NormMatch, Norms, norm_at
 from fx_fusion.patterns.operands import Operands
@@ -170,7 +170,7 @@ def _is_better(fine: Pieces[Piece], coarse: Pieces[Piece]) -> bool:
         return sum(len(piece.steps) for _, piece in described.pieces)
 
     def values(described: Pieces[Piece]) -> Any:
-        tensors = (each for _, piece in described.pieces for each, _ in tensors_of(piece.form))
+        tensors = (each for _, piece in described.pieces for each in tensors_of(piece.form))
         return sum(
             views.extent(each.element if isinstance(each, Table) else each) for each in tensors
         )

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch.fx import Node
 
+from fx_fusion._forms import Field, Heads, Role, map_tensors, tensors_of
 from fx_fusion.patterns import views
 from fx_fusion.patterns.attention import WIDEST_HEAD, only_feeds_attention
 from fx_fusion.patterns.elements import Element
-from fx_fusion.patterns.forms import Heads, map_tensors, tensors_of
 from fx_fusion.patterns.heads import Piece
 from fx_fusion.patterns.index import Axis, Index, Unproved
 from fx_fusion.patterns.nodes import aten
@@ -33,7 +33,7 @@ def batch_tokens_heads(axes: Sequence[Axis], described: Pieces[Piece]) -> list[s
     across = {a.name for piece in pieces if piece.norm for a in piece.norm[1].reduced - {channel}}
     if len(rows) > 3 or len(across) > 1 or described.along in across:
         raise Unproved("it has more than batch, tokens and heads in front of its channels")
-    tables = [each for piece in pieces for each, _ in tensors_of(piece.form.rotation)]
+    tables = [each for piece in pieces for each in tensors_of(piece.form.rotation)]
     in_tables = {axis.name for table in tables for axis in table.element.index.axes}
 
     def unfitness(axis: Axis) -> tuple[bool, bool, float]:
@@ -52,9 +52,9 @@ def batch_tokens_heads(axes: Sequence[Axis], described: Pieces[Piece]) -> list[s
 
 
 def as_views(form: Heads[Any], rows: list[Axis], channel: Axis) -> Heads[View]:
-    def convert(each: Element | Table, field: str) -> View:
+    def convert(each: Element | Table, field: Field) -> View:
         if isinstance(each, Element):
-            return views.view(each, [*rows, channel], rank=4 if field == "x" else 0)
+            return views.view(each, [*rows, channel], rank=4 if field.role is Role.INPUT else 0)
         table = views.view(each.element, [*rows, each.pair, ENTRY], rank=2)
         ops, shape = table.ops, (*table.shape[:-2], each.pair.size, table.shape[-1])
         if shape != table.shape:

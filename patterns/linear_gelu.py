@@ -16,10 +16,10 @@ from typing import Generic
 
 from torch.fx import Node
 
+from fx_fusion._forms import Form, T
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.forms import Form, T
 from fx_fusion.patterns.index import Axis, Index, Unproved
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.pieces import resting_places

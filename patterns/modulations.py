@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import Coefficient, Modulation, tensors_of
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Element
-from fx_fusion.patterns.forms import Coefficient, Modulation, tensors_of
 from fx_fusion.patterns.index import Axis, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.operands import Operands
@@ -96,7 +96,7 @@ def _match(node: Node, norm: Node, width: int) -> ModulationMatch | None:
 def _is_conditioning(modulation: Modulation[Element], axes: tuple[Axis, ...]) -> bool:
     """Tells a modulation from a mask, an output gate, and the residual sum of a sandwich norm."""
     scale, shift = modulation.scale, modulation.shift
-    if not any(axes[-1] in each.index.axes for each, _ in tensors_of(modulation)):
+    if not any(axes[-1] in each.index.axes for each in tensors_of(modulation)):
         return False
     if scale and scale.constant == 1:
         return not scale.tanh

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 from torch.fx import Node
 
+from fx_fusion._forms import Joined, NormRope
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
-from fx_fusion.patterns.forms import Joined, NormRope
 from fx_fusion.patterns.heads import HeadsReader, Piece
 from fx_fusion.patterns.index import Axis, Unproved, frame
 from fx_fusion.patterns.layout import as_views, batch_tokens_heads, is_heads_first

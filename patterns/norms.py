@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from fx_fusion._forms import Choice, Coefficient, Norm
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.forms import Choice, Coefficient, Norm
 from fx_fusion.patterns.index import Axis, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.operands import Operands

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import OPERAND_DTYPES, Choice, Coefficient
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step, Trail, follow
-from fx_fusion.patterns.forms import ACTIVATION_DTYPES, Choice, Coefficient
 from fx_fusion.patterns.index import Axis, Fold, Unproved
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.polynomial import Term
 from fx_fusion.patterns.sizes import at_most, times
 
-_READABLE = (*ACTIVATION_DTYPES, torch.float64)
 _MOST_TERMS = 3
 
 
@@ -46,7 +45,7 @@ class Operands:
             for each in trail.exact
             if each.index.axes == wanted
             and not nodes.value(each.node).is_complex()
-            and nodes.dtype(each.node) in _READABLE
+            and nodes.dtype(each.node) in OPERAND_DTYPES
             and views.is_viewable(each)
         ]
         if not usable:
@@ -59,7 +58,7 @@ class Operands:
         return [
             step
             for step in trail.steps
-            if self.keeps(step.rounded) and nodes.dtype(step.element.node) in _READABLE
+            if self.keeps(step.rounded) and nodes.dtype(step.element.node) in OPERAND_DTYPES
         ]
 
     def sum_of(self, terms: Sequence[Term]) -> Coefficient[Element] | None:

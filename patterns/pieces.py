@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 
 from torch.fx import Node
 
+from fx_fusion._forms import ACTIVATION_DTYPES
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Trail
-from fx_fusion.patterns.forms import ACTIVATION_DTYPES
 from fx_fusion.patterns.index import Axis, Cut, Index
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.sizes import Size, as_size

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import ACTIVATION_DTYPES, Addend, Residual
 from fx_fusion.patterns import nodes, views
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, Step, follow
-from fx_fusion.patterns.forms import ACTIVATION_DTYPES, Addend, Residual
 from fx_fusion.patterns.index import Index, Unproved
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.norms import Norms, norm_at

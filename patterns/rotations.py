@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
+from fx_fusion._forms import Rotation
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.chunks import stacked
 from fx_fusion.patterns.elements import Element, common_steps
-from fx_fusion.patterns.forms import Rotation
 from fx_fusion.patterns.index import Axis, Fold, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.operands import Operands, cheapest

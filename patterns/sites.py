@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import tensors_of
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns.forms import tensors_of
 from fx_fusion.patterns.sizes import Size
 from fx_fusion.patterns.views import Op
 
@@ -49,7 +49,7 @@ class Site:
 
     @property
     def leaves(self) -> list[Node]:
-        return list(dict.fromkeys(view.node for view, _ in tensors_of(self.form)))
+        return list(dict.fromkeys(view.node for view in tensors_of(self.form)))
 
     @property
     def replaced(self) -> list[Node]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import NormKind
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.forms import NormKind
 from fx_fusion.patterns.index import Axis, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.polynomial import Expansion, Term

@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from fx_fusion._compiler.concat import linear_after
 from fx_fusion._config import Settings
+from fx_fusion._forms import AdaLN, Heads, Role, tensors_of
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument, example_size
-from fx_fusion.patterns.forms import AdaLN, Heads, tensors_of
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.sites import Site, between
 from fx_fusion.patterns.sizes import product
@@ -80,5 +80,5 @@ def _stores_its_inputs(site: Site, stored: Container[Node]) -> bool:
     inner = between(site.replaced, site.leaves)
     return all(
         nodes.is_elementwise(x) and x not in stored and inner.issuperset(nodes.readers(x))
-        for x in (view.node for view, field in tensors_of(site.form) if field == "x")
+        for x in (view.node for view in tensors_of(site.form, Role.INPUT))
     )

@@ -13,11 +13,11 @@ from torch.fx import Graph, GraphModule, Node
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.payoff import why_not_worthwhile
 from fx_fusion._config import Settings
+from fx_fusion._forms import ACTIVATION_DTYPES, AdaLN, NormRope, Role, tensors_of
 from fx_fusion._library.linear import linear_cat, linear_gelu
 from fx_fusion._runtime import nvrtc
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import schema
-from fx_fusion.patterns.forms import ACTIVATION_DTYPES, AdaLN, NormRope, tensors_of
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.recognise import live_nodes
@@ -139,7 +139,7 @@ def _has_streams(graph: Graph) -> bool:
 
 
 def _why_unsupported(site: Site) -> str | None:
-    inputs = [view for view, field in tensors_of(site.form) if field == "x"]
+    inputs = [*tensors_of(site.form, Role.INPUT)]
     for node in (*(view.node for view in inputs), *site.replaced):
         if nodes.dtype(node) not in ACTIVATION_DTYPES:
             return f"it is in {nodes.dtype(node)}, and the kernels compute in float32"

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fx_fusion._forms import tensors_of
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import example_size
-from fx_fusion.patterns.forms import tensors_of
 from fx_fusion.patterns.sites import Site, between
 from fx_fusion.patterns.sizes import product
 
@@ -121,7 +121,7 @@ def _bytes_saved(site: Site) -> int:
             inputs = {each for node in step for each in node.all_input_nodes} - step
             results = [node for node in step if not step.issuperset(node.users)]
             apart += sum(map(size, (*inputs, *results)))
-    views = {view for view, _ in tensors_of(site.form)}
+    views = set(tensors_of(site.form))
     read = sum(example_size(product(v.shape)) * nodes.dtype(v.node).itemsize for v in views)
     return max(0, apart - read - sum(map(size, site.replaced)))
 

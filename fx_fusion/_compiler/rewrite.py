@@ -14,11 +14,10 @@ from torch.fx import Graph, Node
 from fx_fusion import _library
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.builder import Builder, make_room, refresh_views, substitute
-from fx_fusion._library import codec
-from fx_fusion._library.codec import Name
+from fx_fusion._forms import AdaLN, Field, NormRope, Role, codec, map_tensors
+from fx_fusion._forms.codec import Name
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument, example_size
-from fx_fusion.patterns.forms import AdaLN, NormRope, map_tensors
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten, prims
 from fx_fusion.patterns.recognise import live_nodes
@@ -27,7 +26,6 @@ from fx_fusion.patterns.sizes import as_size
 from fx_fusion.patterns.views import View
 
 _OPS = {NormRope: _library.norm_rope.functional, AdaLN: _library.adaln.functional}
-_STEMS = {"terms": "t", "chosen": "t", "otherwise": "t"}
 _MOST_RESULTS = 3
 
 
@@ -137,16 +135,16 @@ class _Rewriter:
         operands: dict[Node, Name] = {}
         counts = Counter[str]()
 
-        def name_of(view: View, field: str) -> Name:
-            is_activation = field in ("x", "base", "branch")
+        def name_of(view: View, field: Field) -> Name:
+            is_activation = field.role in (Role.INPUT, Role.STREAM)
             widens = is_activation and isinstance(form, AdaLN)
             node = self._tensor(view, device, is_activation=is_activation, widens=widens)
-            if field != "x" and node in operands:
+            if field.role is not Role.INPUT and node in operands:
                 return operands[node]
-            stem = _STEMS.get(field, field)
+            stem = "t" if field.role is Role.TERM else field.name
             name = Name(f"{stem}{counts[stem]}")
             counts[stem] += 1
-            if field == "x":
+            if field.role is Role.INPUT:
                 inputs.append((node, name))
             else:
                 operands[node] = name

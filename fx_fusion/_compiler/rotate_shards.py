@@ -21,8 +21,8 @@ from fx_fusion._compiler.agreement import Agreed, Proposal, VoteNeeded
 from fx_fusion._compiler.builder import Builder, refresh_views, substitute
 from fx_fusion._compiler.gathered import Gathered, as_leaves, find_gathered, is_collective, shard_of
 from fx_fusion._config import Settings
+from fx_fusion._forms import Heads, NormRope, Rotation, map_tensors, tensors_of
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns.forms import Heads, NormRope, Rotation, map_tensors, tensors_of
 from fx_fusion.patterns.nodes import aten, prims
 from fx_fusion.patterns.recognise import recognise
 from fx_fusion.patterns.sites import Output, Site, between
@@ -88,7 +88,7 @@ def _move(site: Site, sources: dict[Node, Gathered]) -> _Move | None:
     if others or heads.norm or not heads.rotation:
         return None
     keys = sources[heads.x.node]
-    tables = tuple(sources[table.node] for table, _ in tensors_of(heads.rotation))
+    tables = tuple(sources[table.node] for table in tensors_of(heads.rotation))
     if keys in tables or any(table.group != keys.group for table in tables):
         return None
     if nodes.value(keys.shard).dtype != result.dtype or nodes.numel(keys.shard) == 0:
@@ -97,11 +97,11 @@ def _move(site: Site, sources: dict[Node, Gathered]) -> _Move | None:
         return None  # more is gathered than is rotated
 
     shards, dims = {}, set()
-    for view, field in tensors_of(heads):
+    for view in tensors_of(heads):
         if not (found := shard_of(view, sources[view.node])):
             return None
         shards[view], dim = found
-        dims.add(dim if field == "x" else dim + 5 - len(view.shape))  # a table ends in [pairs, 2]
+        dims.add(dim if view is heads.x else dim + 5 - len(view.shape))  # tables end in [pairs, 2]
     if len(dims) > 1 or dims.pop() > 2:
         return None
     return _Move(keys, tables, map_tensors(heads, lambda view, _: shards[view]), heads.x, output)

@@ -7,13 +7,13 @@ import functools
 import torch
 from torch import Tensor
 
+from fx_fusion._forms import ACTIVATION_DTYPES, AdaLN, Addend, Residual, Rows
 from fx_fusion._library import checks, reference
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import Family, Result
 from fx_fusion._runtime.program import ABSENT, Program, template
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
-from fx_fusion.patterns.forms import AdaLN, Addend, Residual, Rows
 
 _CHUNKS = (2, 3, 4, 5)  # the 16-byte loads of x that a thread may keep in flight
 _MOST_LANES = 256  # a larger block waits too long at its barriers
@@ -26,6 +26,7 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
     twin_returns = True
 
     def check(self, form: AdaLN[Strided]) -> None:
+        require(_dtypes(form), "dtypes", "at least one result", "none")
         first = form.pieces[0].x
         for piece in form.pieces:
             _check_piece(piece)
@@ -35,7 +36,7 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
             require(count == len(form.dtypes), "modulations", "one for each dtype", count)
             require(piece.residual or not form.residual_dtype, x.name, "a residual to store", None)
         for dtype in _dtypes(form):
-            checks.check_dtype("dtype", dtype, checks.ACTIVATION_DTYPES)
+            checks.check_dtype("dtype", dtype, ACTIVATION_DTYPES)
 
     def results(self, form: AdaLN[Strided]) -> list[tuple[Result, list[Strided]]]:
         sources = [piece.x for piece in form.pieces]
@@ -75,7 +76,7 @@ def _dtypes(form: AdaLN[Strided]) -> tuple[torch.dtype, ...]:
 
 def _check_piece(piece: Rows[Strided]) -> None:
     x, residual = piece.x, piece.residual
-    checks.check_dtype(x.name, x.dtype, checks.ACTIVATION_DTYPES)
+    checks.check_dtype(x.name, x.dtype, ACTIVATION_DTYPES)
     require(2 <= len(x.shape) <= 4, x.name, "2 to 4 dimensions", list(x.shape))
     checks.check_width(x.name, x.shape[-1])
     for norm in (piece.norm, residual.norm if residual else None):
@@ -85,9 +86,9 @@ def _check_piece(piece: Rows[Strided]) -> None:
         checks.check_coefficient(modulation.scale, x.shape)
         checks.check_coefficient(modulation.shift, x.shape)
     if residual is not None:
-        checks.check_operand(residual.base, x.shape, checks.ACTIVATION_DTYPES)
+        checks.check_operand(residual.base, x.shape, ACTIVATION_DTYPES)
         for addend in (Addend(x, residual.gates), *residual.earlier):
-            checks.check_operand(addend.branch, x.shape, checks.ACTIVATION_DTYPES)
+            checks.check_operand(addend.branch, x.shape, ACTIVATION_DTYPES)
             for gate in addend.gates:
                 checks.check_coefficient(gate, x.shape)
 

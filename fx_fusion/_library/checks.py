@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
+from fx_fusion._forms import OPERAND_DTYPES, Choice, Coefficient, Norm
 from fx_fusion._runtime.strided import Strided
-from fx_fusion.patterns.forms import ACTIVATION_DTYPES, Choice, Coefficient, Norm, NormKind
 
-OPERAND_DTYPES = (*ACTIVATION_DTYPES, torch.float64)
 MOST_CHANNELS = 32768  # a norm's values stay in the registers of one block
 
 
@@ -45,7 +44,10 @@ def check_operand(
 
 
 def check_coefficient(coefficient: Coefficient[Strided] | None, shape: Sequence[int]) -> None:
-    for term in coefficient.terms if coefficient else ():
+    if coefficient is None:
+        return
+    require(coefficient.terms, "terms", "at least one tensor", "none")
+    for term in coefficient.terms:
         if isinstance(term, Choice):
             check_operand(term.mask, (*shape[:-1], 1), [torch.bool])
             check_operand(term.chosen, shape)
@@ -57,7 +59,6 @@ def check_coefficient(coefficient: Coefficient[Strided] | None, shape: Sequence[
 def check_norm(norm: Norm[Strided] | None, shape: Sequence[int]) -> None:
     if norm is None:
         return
-    require(norm.kind in get_args(NormKind), "norm", f"one of {get_args(NormKind)}", norm.kind)
     if isinstance(norm.eps, Strided):
         check_operand(norm.eps, ())
     check_coefficient(norm.weight, shape)

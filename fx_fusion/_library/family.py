@@ -15,14 +15,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from fx_fusion._library import codec
+from fx_fusion._forms import Role, codec, tensors_of
 from fx_fusion._library.checks import check_devices, require
 from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
 from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._torch import empty_on_gpu
-from fx_fusion.patterns.forms import tensors_of
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
 
@@ -103,13 +102,14 @@ class Plan:
         self, op: Op, inputs: int, tensors: Sequence[Tensor], text: str, pointers: Sequence[int]
     ) -> None:
         family, (names, _) = op.family, codec.decode(text)
+        require(inputs, "inputs", "at least one tensor", "none")
         require(len(names) == len(tensors), "form", f"{len(tensors)} tensor names", names)
         check_devices(names, tensors)
         self.family, self.device = family, tensors[0].device
         self.layouts = list(map(Strided.of, tensors, range(len(names)), names, pointers))
         self.form = codec.bind(text, self.layouts)
         require(isinstance(self.form, family.form_type), "form", family.form_type.__name__, text)
-        pieces = [x.slot for x, field in tensors_of(self.form) if field == "x"]
+        pieces = [x.slot for x in tensors_of(self.form, Role.INPUT)]
         require(pieces == list(range(inputs)), "inputs", "the x of each piece, in order", text)
         family.check(self.form)
 

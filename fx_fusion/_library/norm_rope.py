@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from fx_fusion._forms import ACTIVATION_DTYPES, Heads, NormRope, Role, tensors_of
 from fx_fusion._library import checks, reference
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import Family, Result
 from fx_fusion._runtime.program import Program, template
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import WARP, Work, tile, widest_vector
-from fx_fusion.patterns.forms import Heads, NormRope, tensors_of
 
 _LOADS = 4  # the 16-byte loads of x that a thread keeps in flight
 _SHORT_ROW = 4096  # at two loads a thread, a longer one would take too large a block
@@ -25,13 +25,14 @@ class NormRopeFamily(Family[NormRope[Strided]]):
 
     def check(self, form: NormRope[Strided]) -> None:
         for result in form.results:
+            require(result.pieces, "pieces", "at least one", "none")
             first = result.pieces[0].x
             for piece in result.pieces:
                 _check_piece(piece)
                 x = piece.x
                 same = all(x.shape[dim] == first.shape[dim] for dim in (0, 2, 3))
                 require(same, x.name, f"the batch and heads of {list(first.shape)}", list(x.shape))
-            checks.check_dtype("dtype", result.dtype, checks.ACTIVATION_DTYPES)
+            checks.check_dtype("dtype", result.dtype, ACTIVATION_DTYPES)
 
     def results(self, form: NormRope[Strided]) -> list[tuple[Result, list[Strided]]]:
         results = []
@@ -63,7 +64,7 @@ class NormRopeFamily(Family[NormRope[Strided]]):
 
 def _check_piece(piece: Heads[Strided]) -> None:
     x, rotation = piece.x, piece.rotation
-    checks.check_dtype(x.name, x.dtype, checks.ACTIVATION_DTYPES)
+    checks.check_dtype(x.name, x.dtype, ACTIVATION_DTYPES)
     require(len(x.shape) == 4, x.name, "[batch, tokens, heads, channels]", list(x.shape))
     *rows, width = x.shape
     checks.check_width(x.name, width * (rows[2] if piece.norm and piece.norm.across_heads else 1))
@@ -124,10 +125,8 @@ def _work(piece: Heads[Strided], in_place: bool) -> Work:
 
 def _is_plain(piece: Heads[Strided]) -> bool:
     """Whether the piece is known to fit the registers of `_LEAN_THREADS` without a spill."""
-    norm, tensors = piece.norm, list(tensors_of(piece))
-    is_narrow = all(
-        each.dtype.itemsize <= (4 if field in ("cos", "sin") else 2) for each, field in tensors
-    )
+    norm, tensors, tables = piece.norm, [*tensors_of(piece)], [*tensors_of(piece, Role.TABLE)]
+    is_narrow = all(each.dtype.itemsize <= (4 if each in tables else 2) for each in tensors)
     return is_narrow and len(tensors) <= 4 and norm is not None and norm.kind == "rms"
 
 

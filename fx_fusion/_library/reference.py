@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fx_fusion.patterns.forms import Choice, Coefficient, Norm, Rotation
+from fx_fusion._forms import Choice, Coefficient, Norm, Rotation
 
 
 def evaluate(coefficient: Coefficient[Tensor]) -> Tensor:

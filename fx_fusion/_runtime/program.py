@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fx_fusion._forms import Choice, Coefficient, Norm, Rotation
 from fx_fusion._runtime.strided import Strided, alignment_of
 from fx_fusion._runtime.tiling import Tiling
-from fx_fusion.patterns.forms import Choice, Coefficient, Norm, Rotation
 
 ABSENT = "Absent"
 _TYPES = {

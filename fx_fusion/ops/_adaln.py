@@ -8,11 +8,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fx_fusion._forms import AdaLN, Coefficient, Modulation, Norm, Residual, Rows
+from fx_fusion._forms.codec import Name
 from fx_fusion._library import adaln as library
 from fx_fusion._library.checks import require
-from fx_fusion._library.codec import Name
 from fx_fusion.ops._call import Call, float_argument
-from fx_fusion.patterns.forms import AdaLN, Coefficient, Modulation, Norm, Residual, Rows
 
 Sum = Tensor | Sequence[Tensor] | None
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_fusion._library import codec
+from fx_fusion._forms import Form, codec
+from fx_fusion._forms.codec import Name
 from fx_fusion._library.checks import require
-from fx_fusion._library.codec import Name
-from fx_fusion.patterns.forms import Form
 
 _encode = functools.lru_cache(maxsize=1024)(codec.encode)
 

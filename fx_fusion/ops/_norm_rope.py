@@ -9,11 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fx_fusion._forms import Coefficient, Heads, Joined, Norm, NormRope, Rotation
+from fx_fusion._forms.codec import Name
 from fx_fusion._library import norm_rope as library
 from fx_fusion._library.checks import require
-from fx_fusion._library.codec import Name
 from fx_fusion.ops._call import Call, float_argument, tensor_argument
-from fx_fusion.patterns.forms import Coefficient, Heads, Joined, Norm, NormRope, Rotation
 
 Streams = Tensor | Sequence[Tensor]
 Weights = Tensor | Sequence[Tensor | None] | None

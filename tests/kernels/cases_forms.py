@@ -8,8 +8,7 @@ from cases_norm_rope import EPS, non_finite
 from float64_formulas import cat, exact, normalised, rotated
 from torch import bfloat16, float16, float32, float64
 
-from fx_fusion._library import codec
-from fx_fusion.patterns.forms import (
+from fx_fusion._forms import (
     AdaLN,
     Addend,
     Choice,
@@ -20,8 +19,10 @@ from fx_fusion.patterns.forms import (
     Norm,
     NormRope,
     Residual,
+    Role,
     Rotation,
     Rows,
+    codec,
     map_tensors,
     tensors_of,
 )
@@ -29,9 +30,9 @@ from fx_fusion.patterns.forms import (
 
 def arguments_of(form):
     """The `(inputs, operands, form)` of an op, for a form that holds tensors."""
-    found = list(tensors_of(form))
-    inputs = [tensor for tensor, field in found if field == "x"]
-    operands = list({id(tensor): tensor for tensor, field in found if field != "x"}.values())
+    inputs = list(tensors_of(form, Role.INPUT))
+    others = tensors_of(form, *set(Role) - {Role.INPUT})
+    operands = list({id(tensor): tensor for tensor in others}.values())
     names = {id(tensor): codec.Name(f"t{i}") for i, tensor in enumerate(inputs + operands)}
     named = map_tensors(form, lambda tensor, _: names[id(tensor)])
     return inputs, operands, codec.encode(list(names.values()), named)

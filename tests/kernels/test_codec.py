@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fx_fusion._library import codec
-from fx_fusion._library.codec import Name
-from fx_fusion.patterns import forms as f
+from fx_fusion import _forms as f
+from fx_fusion._forms import codec
+from fx_fusion._forms.codec import Name
 
 x, y, w, m, c, s = map(Name, "xywmcs")
 
@@ -98,6 +98,15 @@ def test_bind_puts_each_tensor_at_its_name():
         "x -> print('evaluated')",
         "x -> Heads(x.real)",
         "x -> Norm('rms', 1 / 2)",
+        "x -> x",
+        "x, x -> Heads(x)",
+        "x -> Heads(x, None, None, 'false /* text */')",
+        "x -> Heads(x, rotate_first=1)",
+        "x -> Heads(1.0)",
+        "x -> Heads(x, norm=Heads(x))",
+        "x -> Norm('max', 0.0)",
+        "x -> Rotation(x, x, True, signs=(1.0, 1, 1, 1))",
+        "x -> Coefficient([x])",
     ],
 )
 def test_anything_else_is_an_error(text):

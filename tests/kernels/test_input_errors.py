@@ -155,7 +155,7 @@ def test_autograd_notices_a_write_in_place():
         ("x -> NormRope((Joined((Heads(x),), float32),))", "form: expected 2 tensor names"),
         ("x, w -> Heads(x)", "form: expected NormRope"),
         ("x, w -> NormRope((Joined((Heads(w),), float32),))", "inputs: expected the x of each"),
-        ("x, w -> NormRope((Joined((Heads(x, Norm('max', 0.0)),), float32),))", "norm: expected"),
+        ("x, w -> NormRope((Joined((Heads(x, Norm('max', 0.0)),), float32),))", "form: expected"),
         (
             "x, w -> NormRope((Joined((Heads(x, Norm('rms', w)),), float32),))",
             "w: expected a shape",

@@ -5,7 +5,7 @@ import torch
 from cases_forms import arguments_of, modulation, of, turn
 from torch import bfloat16, float32
 
-from fx_fusion.patterns.forms import AdaLN, Heads, Joined, Norm, NormRope, Residual, Rows
+from fx_fusion._forms import AdaLN, Heads, Joined, Norm, NormRope, Residual, Rows
 
 
 def norm_rope(new):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from rewritten import checked
 
-from fx_fusion._library import codec
+from fx_fusion._forms import codec
 
 BATCH, TOKENS, WIDTH = 2, 5, 32
 

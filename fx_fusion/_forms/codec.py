@@ -13,13 +13,23 @@ import ast
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import torch
 
-from fx_fusion.patterns.forms import Form, map_tensors
+from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
+from fx_fusion._forms.common import Choice, Coefficient, Norm
+from fx_fusion._forms.form import Form, fields_of, map_tensors
+from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
 
-_FORMS = {form.__name__: form for form in Form.__subclasses__()}
+# The forms that a string may name.
+_STORED = (
+    Choice, Coefficient, Norm,
+    Rotation, Heads, Joined, NormRope,
+    Addend, Residual, Modulation, Rows, AdaLN,
+)  # fmt: skip
+_FORMS = {form.__name__: form for form in _STORED}
 # Every dtype parses, so that the op's own check can name the argument that has a wrong one.
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _CONSTANTS = {**_DTYPES, "inf": float("inf"), "nan": float("nan")}
@@ -42,8 +52,11 @@ def decode(text: str) -> tuple[tuple[str, ...], Form]:
     names = tuple(header.split(", "))
     try:
         form = _parse(ast.parse(body, mode="eval").body, names)
-    except (SyntaxError, KeyError, TypeError, ValueError) as error:
+    except (SyntaxError, KeyError, TypeError, ValueError, RecursionError, MemoryError) as error:
         raise ValueError(f"form: expected 'names -> Form(...)', got {text!r}") from error
+    if not isinstance(form, Form) or len(set(names)) != len(names):
+        raise ValueError(f"form: expected 'names -> Form(...)' with no name twice, got {text!r}")
+    _check_fields(form)
     return names, form
 
 
@@ -86,3 +99,38 @@ def _parse(node: ast.expr, names: tuple[str, ...]) -> Any:
         keywords = {str(each.arg): _parse(each.value, names) for each in node.keywords}
         return _FORMS[node.func.id](*(_parse(each, names) for each in node.args), **keywords)
     return ast.literal_eval(node)
+
+
+def _check_fields(value: Any) -> None:
+    """Some fields are spelt into CUDA source, so each must be what its form declares."""
+    if isinstance(value, tuple):
+        for each in value:
+            _check_fields(each)
+    for field in fields_of(type(value)) if isinstance(value, Form) else ():
+        given = getattr(value, field.name)
+        if not _is_a(given, field.type):
+            place = f"{type(value).__name__}.{field.name}"
+            raise ValueError(f"form: expected {_named(field.type)} as {place}, got {_spell(given)}")
+        _check_fields(given)
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    origin, options = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_is_a(value, each) for each in options)
+    if origin is Literal:
+        return any(type(value) is type(each) and value == each for each in options)
+    if origin is tuple:
+        return type(value) is tuple and all(_is_a(each, options[0]) for each in value)
+    if hint is float and type(value) is int:
+        return abs(value) < 2**63
+    return type(value) is (Name if isinstance(hint, TypeVar) else origin or hint)
+
+
+def _named(hint: Any) -> str:
+    origin, options = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType, Literal):
+        return " or ".join(map(repr if origin is Literal else _named, options))
+    if origin is tuple:
+        return f"a tuple of {_named(options[0])}"
+    return "a tensor's name" if isinstance(hint, TypeVar) else hint.__name__

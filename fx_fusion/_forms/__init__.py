@@ -1,0 +1,29 @@
+"""The normal forms: the maths of a site as plain data.
+
+Each form is generic in what stands for a tensor. The recogniser fills it with elements of graph
+nodes, the rewrite with view nodes, and an op with real tensors. Every operand broadcasts against
+the form's `x`.
+
+Exported programs store these class and field names. Add fields with defaults; never rename one.
+"""
+
+from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
+from fx_fusion._forms.common import Choice, Coefficient, Norm, NormKind
+from fx_fusion._forms.form import (
+    ACTIVATION_DTYPES,
+    OPERAND_DTYPES,
+    Field,
+    Form,
+    Input,
+    Role,
+    T,
+    map_tensors,
+    tensors_of,
+)
+from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
+
+__all__ = [
+    "ACTIVATION_DTYPES", "OPERAND_DTYPES", "AdaLN", "Addend", "Choice", "Coefficient", "Field",
+    "Form", "Heads", "Input", "Joined", "Modulation", "Norm", "NormKind", "NormRope", "Residual",
+    "Role", "Rotation", "Rows", "T", "map_tensors", "tensors_of",
+]  # fmt: skip

@@ -1,0 +1,71 @@
+"""What all forms share: the roles of their fields, and ways to reach their tensors."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+
+import torch
+
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OPERAND_DTYPES = (*ACTIVATION_DTYPES, torch.float64)
+_PLAIN = (bool, int, float, str, torch.dtype, type(None))
+
+
+class Role(enum.Enum):
+    INPUT = "what a piece works on, and what an in-place twin overwrites"
+    STREAM = "another tensor as large as the input"
+    TABLE = "a rotary table"
+    TERM = "an addend of a coefficient"
+    OTHER = "any other tensor, or none"
+
+
+T = TypeVar("T")
+Input = Annotated[T, Role.INPUT]
+Stream = Annotated[T, Role.STREAM]
+Table = Annotated[T, Role.TABLE]
+Term = Annotated[T, Role.TERM]
+
+
+class Form:
+    """The base of all forms. A value that is no form, tuple or plain value is a tensor."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: Any
+    role: Role = Role.OTHER
+
+
+@functools.cache
+def fields_of(form_type: type) -> tuple[Field, ...]:
+    return tuple(
+        Field(name, *(get_args(hint) if get_origin(hint) is Annotated else (hint,)))
+        for name, hint in get_type_hints(form_type, include_extras=True).items()
+    )
+
+
+def map_tensors(form: Any, convert: Callable[[Any, Field], Any], field: Any = None) -> Any:
+    """A copy of `form` with `convert(tensor, its field)` in place of each tensor."""
+    if isinstance(form, tuple):
+        return tuple(map_tensors(each, convert, field) for each in form)
+    if isinstance(form, Form):
+        fields = fields_of(type(form))
+        return type(form)(*(map_tensors(getattr(form, f.name), convert, f) for f in fields))
+    return form if isinstance(form, _PLAIN) else convert(form, field)
+
+
+def tensors_of(form: Any, *roles: Role, role: Role = Role.OTHER) -> Iterator[Any]:
+    """The tensors of `form` that have one of `roles`, or else all of them."""
+    if isinstance(form, tuple):
+        for each in form:
+            yield from tensors_of(each, *roles, role=role)
+    elif isinstance(form, Form):
+        for field in fields_of(type(form)):
+            yield from tensors_of(getattr(form, field.name), *roles, role=field.role)
+    elif not isinstance(form, _PLAIN) and (role in roles or not roles):
+        yield form
