@@ -104,6 +104,6 @@ def _is_conditioning(modulation: Modulation[Element], axes: tuple[Axis, ...]) ->
 
     def is_activation(coefficient: Coefficient[Element] | None) -> bool:
         tensors = tensors_of(coefficient)
-        return len(everywhere) > 1 and any(each.index.axes == everywhere for each, _ in tensors)
+        return len(everywhere) > 1 and any(each.index.axes == everywhere for each in tensors)
 
     return not (scale and scale.tanh) and is_activation(scale) == is_activation(shift)
