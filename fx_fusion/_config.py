@@ -19,6 +19,7 @@ class Settings:
     linear_gelu: bool = True
     concat: bool = True
     inplace: bool = True
+    rotate_shards: bool = False
     strict: bool = False
     devices: tuple[str, ...] = ("cuda",)
 
@@ -33,7 +34,9 @@ class Config:
         linear_gelu: whether to fold a tanh GELU into its matmul.
         concat: whether matmuls write and read the parts of a concatenation directly.
         inplace: whether ops may overwrite an input that nothing else needs.
-        strict: whether a site that is left to Inductor is an error.
+        rotate_shards: whether to rotate keys before their all-gather, which changes collectives.
+            It is your word that all ranks run the same program.
+        strict: whether to raise if a site is left to Inductor, or if one of our passes fails.
         devices: the device types to fuse on. The CPU runs slow reference ops, for testing.
     """
 
@@ -43,6 +46,7 @@ class Config:
     linear_gelu: bool
     concat: bool
     inplace: bool
+    rotate_shards: bool
     strict: bool
     devices: tuple[str, ...]
 
@@ -52,7 +56,9 @@ class Config:
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self)[name] = _checked(name, value)
         if name == "enabled" and value:
-            from fx_fusion._compiler.backend import join_plain_compile  # which imports this module
+            from fx_fusion._compiler.compilation import (
+                join_plain_compile,
+            )  # which imports this module
 
             join_plain_compile()
 

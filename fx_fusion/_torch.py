@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from fx_fusion import _sources
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def current_raw_stream(device: int) -> int:
@@ -32,3 +38,16 @@ def layout_matcher(tensors: list[Tensor]) -> Callable[..., bool]:
 def addmm_tanh_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """One cuBLASLt call. For CUDA tensors only: on the CPU this is the exact GELU."""
     return torch._addmm_activation(bias, x, weight, use_gelu=True)
+
+
+def in_graph(function: Callable[P, R]) -> Callable[P, R]:
+    """`allow_in_graph`, which alone would turn the AOT cache off for the graph."""
+    name = f"{function.__module__}.{function.__name__}"
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch._guards.TracingContext.try_get():  # only now, so that importing changes no key
+            torch._inductor.config.unsafe_marked_cacheable_functions[name] = _sources.digest()
+        return function(*args, **kwargs)
+
+    return torch.compiler.allow_in_graph(call)

@@ -26,11 +26,16 @@ def holds_statically(condition: sympy.Basic) -> bool:
     return shape_env._maybe_evaluate_static(condition) is sympy.true
 
 
-def pin(symbol: sympy.Symbol) -> None:
-    """Guards a symbol on its present value, so that every size built on it is a number."""
-    shape_env, size = _shape_env(), example_size(symbol)
-    if size and symbol not in _promised_dynamic(shape_env):
-        shape_env.evaluate_expr(sympy.Eq(symbol, size))
+def pinnable(symbols: set[sympy.Symbol]) -> set[sympy.Symbol]:
+    """Those that have a present value, and may be guarded on it."""
+    known = symbols & example_sizes().keys()
+    return known - set(_promised_dynamic(_shape_env())) if known else known
+
+
+def pin(symbols: set[sympy.Symbol]) -> None:
+    """Guards each symbol on its present value, so that every size built on them is a number."""
+    for symbol in sorted(symbols, key=str):
+        _shape_env().evaluate_expr(sympy.Eq(symbol, example_size(symbol)))
 
 
 def _promised_dynamic(shape_env: Any) -> Iterator[sympy.Expr]:
@@ -59,6 +64,20 @@ def example_sizes() -> dict[sympy.Symbol, sympy.Integer]:
 def _shape_env() -> Any:
     context = TracingContext.try_get()
     return context.fake_mode.shape_env if context and context.fake_mode else None
+
+
+def restrided_outputs(output: Node) -> set[Node]:
+    """The results that Inductor returns with eager's strides, whatever it made them with."""
+    results: Any = output.args[0]
+    if not isinstance(results, list | tuple):
+        return set()
+    visible = set(output.meta.get("user_visible_output_idxs", ()))
+    others = {each for at, each in enumerate(results) if at not in visible}
+    return {results[at] for at in visible} - others
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def schema_of(op: Any) -> Any:

@@ -24,6 +24,7 @@ from fx_fusion.patterns.nodes import op
 from fx_fusion.patterns.norms import Norms, norm_at
 from fx_fusion.patterns.operands import Operands
 from fx_fusion.patterns.pieces import Range, in_pieces, resting_places
+from fx_fusion.patterns.readers import is_only_read
 from fx_fusion.patterns.residuals import (
     ResidualMatch,
     is_better_recomputed,
@@ -184,7 +185,7 @@ class _Finder:
         for number, end in enumerate(ends, start=1 if sum_dtype else 0):
             recipe = Recipe(shape)
             recipe.reshape(nodes.shape(end))
-            outputs.append(Output(end, number, tuple(recipe.ops)))
+            outputs.append(Output(end, number, tuple(recipe.ops), views.is_row_major(end)))
 
         parts = list(dict.fromkeys(each for _, piece in pieces for each in _parts(piece)))
         if not parts or nodes.depends(leaves, [output.node for output in outputs]):
@@ -209,14 +210,15 @@ class _Finder:
         if len(optional) == len(needed):
             self.unstored.update(optional)
             return
+        is_whole = len(pieces) == 1
         for (part, piece), targets in zip(pieces, stored, strict=True):
-            if not piece.residual or (len(pieces) > 1 and any(map(nodes.escapes, targets))):
+            if not piece.residual or not (is_whole or all(map(is_only_read, targets))):
                 raise Unproved
             for node in targets:
                 recipe = Recipe(shape)
                 recipe.slice(len(shape) - 2, part.start, part.axes[-2].size)
                 recipe.reshape(nodes.shape(node))
-                yield Output(node, 0, tuple(recipe.ops))
+                yield Output(node, 0, tuple(recipe.ops), is_whole and views.is_row_major(node))
 
 
 def _sum_dtype(

@@ -58,8 +58,8 @@ def _starts_linear_attention(node: Node) -> bool:
 
 
 def _in_heads(node: Node) -> bool:
-    shape = nodes.shape(node)
-    if len(shape) == 4 and isinstance(shape[-1], int) and shape[-1] <= WIDEST_HEAD:
-        return True
-    users = [user for user in nodes.readers(node) if op(user) in (*nodes.RESHAPES, *nodes.COPIES)]
-    return any(map(_in_heads, users))
+    def reshapes(each: Node) -> list[Node]:
+        return [user for user in each.users if op(user) in nodes.RESHAPES | nodes.COPIES]
+
+    shapes = map(nodes.shape, (node, *nodes.nearby(node, reshapes, nodes.HORIZON)))
+    return any(len(s) == 4 and isinstance(s[-1], int) and s[-1] <= WIDEST_HEAD for s in shapes)

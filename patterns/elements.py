@@ -17,6 +17,8 @@ from fx_fusion.patterns.index import Axis, Cut, Index, Unproved, flatten
 from fx_fusion.patterns.nodes import aten, op, prims
 from fx_fusion.patterns.sizes import Size, as_size, at_most, product
 
+MOST_JOINS = 8  # a longer series of concatenations, writes or slices is not looked into
+
 
 @dataclass(frozen=True)
 class Element:
@@ -77,10 +79,16 @@ class Trail:
 
 def follow(element: Element, stops: Container[Node] = (), *, past: Node | None = None) -> Trail:
     """Goes back to a computation, or to one of `stops` other than `past`."""
-    steps = [Step(element)]
-    while rule := _RULES.get(op(element.node)):
+    steps, joins, cuts = [Step(element)], list[int](), 0
+    while (rule := _RULES.get(op(element.node))) and len(steps) <= nodes.HORIZON:
         if element.node in stops and element.node is not past:
             break
+        if (cuts := cuts + (rule in (_slice, _getitem))) > MOST_JOINS:
+            break
+        if op(element.node) in nodes.JOINS:
+            joins.append(len(steps))
+            if len(joins) > MOST_JOINS:  # reading midway would keep each state of the series alive
+                return Trail(tuple(steps[: joins[0]]))
         node, sign, rounded = element.node, steps[-1].sign, steps[-1].rounded
         try:
             element = rule(element)
@@ -160,8 +168,10 @@ def _complex(element: Element) -> Element:
 
 def _copy(element: Element) -> Element:
     source: Any = element.node.args[1]
+    if not nodes.is_tensor(source):
+        raise Unproved
     mine, theirs = nodes.value(element.node), nodes.value(source)
-    if not nodes.is_tensor(source) or theirs.dim() > mine.dim():
+    if theirs.dim() > mine.dim():
         raise Unproved
     if mine.device != theirs.device or mine.is_complex() != theirs.is_complex():
         raise Unproved
@@ -200,15 +210,15 @@ def _roll(element: Element) -> Element:
     """`roll` arrives as `x[..., (arange(size) + shift) % size]`."""
     node, source = element.node, _source(element.node)
     *skipped, positions = argument(node, "indices")
-    if any(skipped) or positions.target is not aten.fmod.Scalar:
+    if any(skipped) or op(positions) is not aten.fmod or nodes.is_tensor(positions.args[1]):
         raise Unproved
     shifted, size = positions.args
-    if shifted.target is not aten.add.Tensor or op(shifted.args[0]) is not prims.iota:
+    if op(shifted) is not aten.add or op(shifted.args[0]) is not prims.iota:
         raise Unproved
     (count, shift), dim, shape = shifted.args, len(skipped), nodes.shape(source)
     if (argument(count, "start"), argument(count, "step"), argument(shifted, "alpha")) != (0, 1, 1):
         raise Unproved
-    if nodes.is_tensor(shift) or nodes.dtype(count) != torch.int64:
+    if nodes.is_tensor(shift) or {nodes.dtype(count), nodes.dtype(positions)} != {torch.int64}:
         raise Unproved
     if nodes.shape(node) != shape or as_size(size) != shape[dim] or not at_most(0, as_size(shift)):
         raise Unproved

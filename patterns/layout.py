@@ -66,10 +66,10 @@ def as_views(form: Heads[Any], rows: list[Axis], channel: Axis) -> Heads[View]:
     return map_tensors(form, convert)
 
 
-def is_heads_first(end: Node, axes: Sequence[Axis], order: list[str]) -> bool:
+def is_heads_first(end: Node, axes: Sequence[Axis], order: list[str], is_rigid: bool) -> bool:
     """Attention takes any strides, and is followed by no copy if the tokens come first."""
     by_name, everything = {axis.name: axis for axis in axes}, Element(end, Index.over(axes))
-    if not all(order[1:]) or only_feeds_attention(end):
+    if not all(order[1:]) or (only_feeds_attention(end) and not is_rigid):
         return False
     tokens, heads = (views.memory_step(everything, by_name[name]) for name in order[1:])
     return tokens == axes[-1].size and heads not in (None, 0)

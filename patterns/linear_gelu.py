@@ -25,7 +25,7 @@ from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.pieces import resting_places
 from fx_fusion.patterns.polynomial import ARITHMETIC, Expansion
 from fx_fusion.patterns.sites import Output, Part, Site, lost_rounding
-from fx_fusion.patterns.views import Recipe, View
+from fx_fusion.patterns.views import Recipe, View, is_row_major
 
 _SLOPE = math.sqrt(2 / math.pi)
 _INSIDE = {(1, 0): _SLOPE, (3, 0): _SLOPE * 0.044715}  # by the powers of h and of the tanh
@@ -67,7 +67,12 @@ def _site(tanh: Node, root: Node) -> Site:
     linear, *others = linears
     bias, x, weight = (argument(linear, name) for name in ("self", "mat1", "mat2"))
     plain = argument(linear, "alpha") == argument(linear, "beta") == 1
-    if others or not plain or nodes.shape(bias) != nodes.shape(linear)[1:]:
+    if (
+        others
+        or not plain
+        or nodes.numel(weight) == 0
+        or nodes.shape(bias) != nodes.shape(linear)[1:]
+    ):
         raise Unproved
     if nodes.dtype(end) != nodes.dtype(linear) or nodes.numel(end) != nodes.numel(linear):
         raise Unproved
@@ -76,7 +81,7 @@ def _site(tanh: Node, root: Node) -> Site:
     return Site(
         [Part("linear_gelu", root, nodes.shape(root))],
         LinearGelu(*(View(each, (), nodes.shape(each)) for each in (bias, x, weight))),
-        [Output(end, 0, tuple(recipe.ops))],
+        [Output(end, 0, tuple(recipe.ops), is_row_major(end))],
         frozenset({linear}),
         lost_rounding({*expansion.rounded, nodes.dtype(tanh)}, nodes.dtype(linear)),
     )

@@ -58,6 +58,6 @@ def _moves(node: Node) -> bool:
     return op(node) in nodes.MOVES
 
 
-def _moved(node: Node) -> Iterator[Node]:
+def _moved(node: Node) -> list[Node]:
     """`node`, and the nodes that it is moved into."""
-    return nodes.ancestors([node], lambda each: filter(_moves, each.users))
+    return [node, *sorted(nodes.nearby(node, lambda n: filter(_moves, n.users), nodes.HORIZON))]

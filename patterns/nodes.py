@@ -25,12 +25,13 @@ MOVES = {
     *RESHAPES, *SLICES, *JOINS, *COMPLEX_VIEWS, *COPIES,
     aten.permute, aten.expand, aten.repeat, prims.rev, aten.neg, operator.getitem,
 }  # fmt: skip
+HORIZON = 32  # the steps that a question about one node may take, which keeps the passes linear
 _SIZE_QUERIES = {aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
 
 
-def op(node: Node) -> Any:
-    """What the node calls, whichever overload that is."""
-    if node.op != "call_function":
+def op(node: object) -> Any:
+    """What the node calls, whichever overload that is. An argument may also be a number."""
+    if not isinstance(node, Node) or node.op != "call_function":
         return None
     return getattr(node.target, "overloadpacket", node.target)
 
@@ -73,6 +74,8 @@ def is_real(node: object) -> bool:
 @functools.cache
 def covers(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether `wide` holds every value of `narrow`."""
+    if not (wide.is_floating_point and narrow.is_floating_point):
+        return wide == narrow
     first, second = torch.finfo(wide), torch.finfo(narrow)
     return first.eps <= second.eps and first.max >= second.max
 
@@ -83,6 +86,10 @@ def is_view(node: Node) -> bool:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
     returns = schema(node).returns if schema(node) else ()
     return op(node) is aten._unsafe_view or any(each.alias_info is not None for each in returns)
+
+
+def writes(node: Node) -> bool:
+    return schema(node) is not None and schema(node).is_mutable
 
 
 def is_elementwise(node: Node) -> bool:
@@ -111,20 +118,19 @@ def sole_reader(node: Node) -> Node | None:
 
 
 def consumers(node: Node, through: Callable[[Node], bool]) -> list[Node]:
-    """The first readers, on each path from `node`, that `through` does not let pass."""
+    """The first readers, on each path from `node`, that `through` does not let pass.
+
+    At the horizon, no reader is let pass.
+    """
     found: list[Node] = []
-    seen, pending = {node}, [node]
-    while pending:
-        for user in readers(pending.pop()):
-            if user not in seen:
-                seen.add(user)
-                (pending if through(user) else found).append(user)
+    seen, level, steps = {node}, [node], 0
+    while level:
+        users = dict.fromkeys(user for each in level for user in readers(each) if user not in seen)
+        seen.update(users)
+        level, steps = [], steps + 1
+        for user in users:
+            (level if steps < HORIZON and through(user) else found).append(user)
     return sorted(found)
-
-
-def escapes(node: Node) -> bool:
-    """Whether the graph returns the node or a view of it."""
-    return any(each.op == "output" for each in consumers(node, is_view))
 
 
 def nearby(node: Node, neighbours: Callable[[Node], Iterable[Node]], steps: int) -> set[Node]:
@@ -146,8 +152,10 @@ def feeds(sources: Iterable[Node], node: Node, through: Container[Any], steps: i
 def origins(node: Node, through: Container[Any]) -> Iterator[Node]:
     """`node`, its first argument, and so on for as long as the ops are among `through`."""
     yield node
-    if op(node) in through and isinstance(node.args[0], Node):
-        yield from origins(node.args[0], through)
+    for _ in range(HORIZON):
+        if op(node) not in through or not isinstance(node.args[0], Node):
+            return
+        yield (node := node.args[0])
 
 
 def ancestors(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
@@ -165,3 +173,15 @@ def depends(nodes: Iterable[Node], sources: Collection[Node]) -> bool:
     first = min(sources)
     found = ancestors(nodes, lambda node: node.all_input_nodes if node > first else ())
     return any(each in sources for each in found)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erases those that nothing reads, and all that only they needed."""
+    pending, erased = list(nodes), set[Node]()
+    while pending:
+        node = pending.pop()
+        defines_a_size = node.meta.get("unbacked_bindings")
+        if not (node in erased or node.users or node.is_impure() or defines_a_size):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+            erased.add(node)

@@ -13,13 +13,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
 from torch.fx import Node
 
 from fx_fusion._forms import Joined, NormRope
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.heads import HeadsReader, Piece
-from fx_fusion.patterns.index import Axis, Unproved, frame
+from fx_fusion.patterns.index import Axis, Index, Unproved, frame
 from fx_fusion.patterns.layout import as_views, batch_tokens_heads, is_heads_first
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.norms import Norms
@@ -27,12 +28,12 @@ from fx_fusion.patterns.pieces import Pieces, resting_places
 from fx_fusion.patterns.rotations import Pairing
 from fx_fusion.patterns.sites import Kind, Output, Part, Site, between, lost_rounding
 from fx_fusion.patterns.sizes import product
-from fx_fusion.patterns.views import Recipe
+from fx_fusion.patterns.views import Recipe, lies_densely
 
 
 class NormRopeFinder:
-    def __init__(self, norms: Norms, rotations: dict[Node, Pairing]) -> None:
-        self._norms, self._rotations = norms, rotations
+    def __init__(self, norms: Norms, rotations: dict[Node, Pairing], rigid: set[Node]) -> None:
+        self._norms, self._rotations, self._rigid = norms, rotations, rigid
         self._reader = HeadsReader(norms, rotations)
         self._norms_of: dict[Node, list[Node]] = defaultdict(list)  # by what they normalise
         for norm, statistic in norms.items():
@@ -85,7 +86,9 @@ class NormRopeFinder:
             by_name = {axis.name: axis for axis in part.axes}
             rows = [by_name.get(name, Axis("", 1)) for name in order]
             forms.append(as_views(piece.form, rows, part.axes[-1]))
-            rounded = [dtype for _, match in piece.steps for dtype in match.rounded]
+            rounded = piece.norm[1].rounded if piece.norm else frozenset()
+            if piece.rotation:  # float64 is there for the angles, which the tables hold already
+                rounded |= piece.rotation[1].rounded - {torch.float64}
             reasons.append(lost_rounding(rounded, nodes.dtype(piece.form.x.node), nodes.dtype(end)))
             if piece.rotation:
                 core |= piece.rotation[1].core
@@ -100,8 +103,13 @@ class NormRopeFinder:
         place = {axis.name: dim for dim, axis in enumerate(axes)}
         recipe.permute([*sorted(range(3), key=lambda dim: place.get(order[dim], -1)), 3])
         recipe.reshape(nodes.shape(end))
-        result = Joined(tuple(forms), nodes.dtype(end), is_heads_first(end, axes, order))
-        site = Site(list(parts.values()), NormRope((result,)), [Output(end, 0, tuple(recipe.ops))])
+        heads_first = is_heads_first(end, axes, order, end in self._rigid)
+        in_memory = [order[dim] for dim in ((0, 2, 1) if heads_first else range(3))]
+        rows = [axes[place[name]] for name in in_memory if name]
+        keeps_strides = lies_densely(end, Index.over(axes), [*rows, axes[-1]])
+        result = Joined(tuple(forms), nodes.dtype(end), heads_first)
+        output = Output(end, 0, tuple(recipe.ops), keeps_strides)
+        site = Site(list(parts.values()), NormRope((result,)), [output])
         site.core, site.declined = frozenset(core), next(filter(None, reasons), None)
         return site
 

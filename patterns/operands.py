@@ -83,7 +83,8 @@ class Operands:
         if not steps:
             raise Unproved
         deepest = steps[-1].element
-        if depth < _MOST_TERMS and self.keeps({nodes.dtype(deepest.node)}):
+        dtype = nodes.dtype(deepest.node)
+        if depth < _MOST_TERMS and self.keeps({dtype}) and dtype != torch.float64:
             try:
                 return self._opened(deepest, depth + 1)
             except Unproved as obstacle:

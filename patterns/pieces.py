@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fx_fusion._forms import ACTIVATION_DTYPES
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns.elements import Trail
+from fx_fusion.patterns.elements import MOST_JOINS, Trail
 from fx_fusion.patterns.index import Axis, Cut, Index
 from fx_fusion.patterns.nodes import aten, op
 from fx_fusion.patterns.sizes import Size, as_size
@@ -73,8 +73,8 @@ def in_pieces(
 def resting_places(seed: Node, *, joins: bool = True) -> Iterator[tuple[Node | None, Node]]:
     """The nodes, nearest first, at which the values of `seed` could be stored, each with the node
     before it. They lie on the one path that the values take, up to the next real computation."""
-    previous, node = None, seed
-    while True:
+    previous, node, joined = None, seed, 0
+    for _ in range(nodes.HORIZON):
         casts = previous is not None and nodes.dtype(node) != nodes.dtype(previous)
         if previous and casts:
             widens = nodes.covers(nodes.dtype(node), nodes.dtype(previous))
@@ -86,6 +86,8 @@ def resting_places(seed: Node, *, joins: bool = True) -> Iterator[tuple[Node | N
         if user is None or not nodes.is_real(user) or user.target is aten.view.dtype:
             return
         if not (op(user) in nodes.SAME_VALUES or (joins and op(user) in nodes.JOINS)):
+            return
+        if (joined := joined + (op(user) in nodes.JOINS)) > MOST_JOINS:
             return
         previous, node = node, user
 

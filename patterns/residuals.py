@@ -21,6 +21,7 @@ from fx_fusion.patterns.norms import Norms, norm_at
 from fx_fusion.patterns.operands import Operands, cheapest
 from fx_fusion.patterns.pieces import Range
 from fx_fusion.patterns.polynomial import Atom, Expansion
+from fx_fusion.patterns.readers import is_only_read
 from fx_fusion.patterns.sites import lost_rounding
 from fx_fusion.patterns.sizes import product
 
@@ -122,8 +123,8 @@ def stored_nodes(match: ResidualMatch, part: Range, inner: Container[Node]) -> l
     if len(dtypes) == 1 and None not in dtypes and sum(map(bool, outside)) == 1:
         # Inductor drops a cast down and up again, so the norm may bypass the one that others use.
         stored = outside[deepest]
-        if sum(map(nodes.escapes, stored)) > 1:
-            raise Unproved  # two of the graph's results would become one tensor
+        if sum(not is_only_read(each) for each in stored) > 1:
+            raise Unproved  # two tensors that must stay apart would become one
     else:
         step = [s for s in follow(step.element).steps if not s.rounded and s.sign == 1][-1]
         stored = [step.element.node]

@@ -34,7 +34,8 @@ class Output:
 
     node: Node
     result: int
-    ops: tuple[Op, ...] = ()
+    ops: tuple[Op, ...]
+    keeps_strides: bool
 
 
 @dataclass(eq=False)
@@ -71,8 +72,11 @@ def between(outputs: Iterable[Node], leaves: Iterable[Node]) -> set[Node]:
 
 
 def lost_rounding(rounded: Iterable[torch.dtype], *own: torch.dtype) -> str | None:
-    """A reason to decline, if a rounding is coarser than the site's own tensors."""
+    """A reason to decline, if a rounding is coarser than the site's own tensors, or finer than
+    the kernels' arithmetic."""
     for dtype in sorted(rounded, key=str):
+        if dtype == torch.float64:
+            return f"it is in {dtype}, and the kernels compute in float32"
         if not any(nodes.covers(dtype, each) for each in own):
             return f"it rounds to {dtype} on the way, which is narrower than its input and result"
     return None

@@ -18,7 +18,7 @@ from fx_fusion.patterns._torch import example_sizes, expression, holds_staticall
 # An int, or an expanded sympy expression. Unlike SymInts, these compare without adding guards.
 Size: TypeAlias = Any
 
-_in_example = ContextVar("in_example", default=False)
+_assumed: ContextVar[dict[Size, Size] | None] = ContextVar("assumed", default=None)
 
 
 def as_size(value: Any) -> Size:
@@ -31,17 +31,17 @@ def as_size(value: Any) -> Size:
         value = expression(value)
     if isinstance(value, int):
         return value
-    return _expanded(value.xreplace(example_sizes()) if _in_example.get() else value)
+    return _expanded(value.xreplace(assumed) if (assumed := _assumed.get()) else value)
 
 
 @contextlib.contextmanager
-def as_in_the_example() -> Iterator[None]:
-    """Reads each symbol as its value in the call being compiled. This proves nothing."""
-    token = _in_example.set(True)
+def assuming(symbols: Iterable[Size]) -> Iterator[None]:
+    """Reads these symbols as their values in the call being compiled, and adds no guard."""
+    token = _assumed.set({symbol: example_sizes()[symbol] for symbol in symbols})
     try:
         yield
     finally:
-        _in_example.reset(token)
+        _assumed.reset(token)
 
 
 def times(first: Size, second: Size) -> Size:

@@ -96,7 +96,7 @@ def statistic_at(node: Node) -> Statistic | None:
 
 
 def _exponent(node: Node) -> Any:
-    if node.target is aten.pow.Tensor_Scalar:
+    if op(node) is aten.pow and node.target is aten.pow.Tensor_Scalar:
         return node.args[1]
     return {aten.sqrt: 0.5, aten.rsqrt: -0.5}.get(op(node))
 

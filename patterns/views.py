@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.elements import Element
-from fx_fusion.patterns.index import Axis, Index, Unproved
+from fx_fusion.patterns.index import Axis, Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten
 from fx_fusion.patterns.sizes import Size, as_size, at_most, product, quotient, times
 
@@ -102,6 +102,24 @@ def memory_step(element: Element, axis: Axis) -> Size | None:
         return None
     pairs = zip(parts, strides, strict=True)
     return as_size(sum(times(part.step(axis), stride) for part, stride in pairs))
+
+
+def lies_densely(node: Node, index: Index, order: Sequence[Axis]) -> bool:
+    """Whether `node`, which `index` covers, fills its storage with these axes, outermost first."""
+    element, steps = Element(node, index), Index.over(order).terms
+    return all(memory_step(element, axis) == step for axis, step in steps) and fills_its_storage(
+        node
+    )
+
+
+def fills_its_storage(node: Node) -> bool:
+    stored = as_size(nodes.value(node).untyped_storage().nbytes())
+    return stored == times(nodes.numel(node), nodes.dtype(node).itemsize)
+
+
+def is_row_major(node: Node) -> bool:
+    axes = frame(nodes.shape(node))
+    return lies_densely(node, Index.over(axes), axes)
 
 
 def extent(element: Element) -> Size:

@@ -1,34 +1,33 @@
-"""Turns the symbolic head sizes and row widths of sites into numbers.
+"""The symbols that must be numbers for a site to be found and fused.
 
 A kernel is built for one width, so the graph may as well be. In a model the weights see to that,
 but under `dynamic=True` nothing fixes the widths of a bare function. A guard could cost a
-recompilation, so only the widths of real sites get one: a norm over time keeps its symbol.
+recompilation, so only the widths of fused sites get one: a norm over time keeps its symbol.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import example_size, pin
+from fx_fusion.patterns._torch import example_size, pinnable
 from fx_fusion.patterns.nodes import op
 from fx_fusion.patterns.polynomial import ARITHMETIC
 from fx_fusion.patterns.sites import Site, between
-from fx_fusion.patterns.sizes import Size, as_in_the_example
+from fx_fusion.patterns.sizes import Size
 
 
-def pin_widths(graph: Graph, find_sites: Callable[[Graph], list[Site]]) -> None:
-    if not any(_width_symbols(node) for node in graph.nodes if op(node) in ARITHMETIC):
-        return
-    with as_in_the_example():
-        sites = [site for site in find_sites(graph) if not site.declined]
-    for site in sites:
-        if all(part.kind != "linear_gelu" for part in site.parts):
-            for symbol in sorted(set(_fixed_by(site)), key=str):
-                pin(symbol)
+def has_symbolic_widths(graph: Graph) -> bool:
+    return any(_width_symbols(node) for node in graph.nodes if op(node) in ARITHMETIC)
+
+
+def width_symbols(sites: Iterable[Site]) -> set[Size]:
+    """Those of the sites that are not declined."""
+    rows = [s for s in sites if not s.declined and all(p.kind != "linear_gelu" for p in s.parts)]
+    return pinnable({symbol for site in rows for symbol in _fixed_by(site)})
 
 
 def _fixed_by(site: Site) -> Iterator[Size]:

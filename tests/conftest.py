@@ -18,6 +18,7 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(root, ignore_errors=True))
     os.environ["FX_FUSION_CACHE_DIR"] = os.path.join(root, "kernels")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(root, "inductor")
+    os.environ["PYTHONWARNINGS"] = "error:fx_fusion failed"  # for the processes that tests start
     # Inductor's scalar C++ builds in half the time, and spares each process a probe of the CPU.
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
     if not torch.cuda.is_available():

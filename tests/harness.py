@@ -47,3 +47,11 @@ def relative_error(got, want):
         .sqrt()
         .item()
     )
+
+
+def ops_called(function, *args):
+    """Our ops that a call runs, for code that cannot be read."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        function(*args)
+    names = [event.name for event in trace.events()]
+    return [name.removeprefix("fx_fusion::") for name in names if name.startswith("fx_fusion::")]

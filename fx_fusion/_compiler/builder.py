@@ -15,6 +15,7 @@ from fx_fusion._compiler import inductor
 from fx_fusion._compiler.gathered import is_collective
 from fx_fusion.patterns import nodes
 from fx_fusion.patterns.nodes import aten, prims
+from fx_fusion.patterns.readers import ATTENTION
 from fx_fusion.patterns.sizes import as_size
 from fx_fusion.patterns.views import Op
 
@@ -33,8 +34,6 @@ class Builder:
         self._shared: dict[Any, Node] = {}
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        if getattr(target, "namespace", None) == "fx_fusion":
-            inductor.call_as_it_is(target)
         args = tuple(map(self.argument, args))
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)
@@ -114,7 +113,7 @@ def make_room(outputs: Sequence[Node], leaves: Sequence[Node]) -> Node | None:
 
 def _has_effect(node: Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_collective(node) or (is_random and "attention" not in str(node.target))
+    return is_collective(node) or (is_random and nodes.op(node) not in ATTENTION)
 
 
 def substitute(node: Node, value: Node | int) -> None:
@@ -126,7 +125,11 @@ def substitute(node: Node, value: Node | int) -> None:
 
 def refresh_views(node: Node) -> None:
     """Brings the strides of the views of `node` up to date."""
-    for user in node.users:
-        if nodes.is_view(user) or user.target is operator.getitem:
-            user.meta["val"] = inductor.run_fake(user.target, *user.args, **user.kwargs)
-            refresh_views(user)
+
+    def views(each: Node) -> list[Node]:
+        # One that defines a size would define another. Inductor updates those itself.
+        known = [user for user in each.users if not user.meta.get("unbacked_bindings")]
+        return [user for user in known if nodes.is_view(user) or user.target is operator.getitem]
+
+    for view in sorted(nodes.ancestors(views(node), views)):
+        view.meta["val"] = inductor.run_fake(view.target, *view.args, **view.kwargs)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from fx_fusion import _library
@@ -20,16 +21,19 @@ from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.attention import is_attention
 from fx_fusion.patterns.nodes import aten, op
-from fx_fusion.patterns.sizes import as_size, product
+from fx_fusion.patterns.sizes import product
+from fx_fusion.patterns.views import is_row_major
 
 _MATMULS = (aten.mm.default, aten.addmm.default)
+_KEEPS_VALUES = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, aten.clone, operator.getitem}
 _ALIGNED_BYTES = 16  # cuBLAS is slow on a slice of the weight that starts anywhere else
 
 
 def remove_concatenations(graph: Graph, cats: list[Node]) -> None:
     build = Builder(graph)
+    first_write = next(filter(nodes.writes, graph.nodes), graph.output_node())
     for cat in cats:
-        if linear := linear_after(cat):
+        if (linear := linear_after(cat)) and linear < first_write:
             build.anchor = build.origin = linear
             _replace(linear, _linear_of_parts(build, cat, linear))
         elif matmuls := _matmuls_before(cat):
@@ -42,6 +46,8 @@ def linear_after(cat: Node) -> Node | None:
     """The linear layer that alone reads `cat`, if that joins attention with something else."""
     if op(cat) is not aten.cat or not _is_uniform(cat) or not _joins_dim(cat, -1):
         return None
+    if nodes.dtype(cat) == torch.float16:
+        return None  # a partial sum could overflow where the whole does not
     flat, parts = cat, argument(cat, "tensors")
     while (linear := nodes.sole_reader(flat)) and op(linear) is aten.reshape:
         flat = linear
@@ -67,7 +73,7 @@ def _matmuls_before(cat: Node) -> list[Node] | None:
     if not _is_uniform(cat) or not any(map(is_attention, nodes.consumers(cat, nodes.is_view))):
         return None
     dim = argument(cat, "dim") % nodes.value(cat).dim()
-    if product(nodes.shape(cat)[:dim]) != 1 or as_size(nodes.value(cat).stride(-1)) != 1:
+    if product(nodes.shape(cat)[:dim]) != 1 or not is_row_major(cat):
         return None  # in a batch, the rows of one matmul lie apart
     matmuls: list[Any] = []
     for part in argument(cat, "tensors"):
@@ -90,11 +96,10 @@ def _joins_dim(cat: Node, dim: int) -> bool:
 
 
 def _comes_from_attention(node: Node) -> bool:
-    while nodes.is_view(node) or op(node) in (operator.getitem, aten.clone):
-        node = node.all_input_nodes[0]
-    return is_attention(node)
+    return any(map(is_attention, nodes.origins(node, _KEEPS_VALUES)))
 
 
 def _replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     refresh_views(new)
+    nodes.erase_unused([old])

@@ -17,7 +17,6 @@ from fx_fusion._compiler.inplace import go_in_place
 from fx_fusion._compiler.passes import POST, PRE
 from fx_fusion._compiler.report import Report, Row
 from fx_fusion._config import current_settings
-from fx_fusion.patterns.recognise import recognise
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -66,7 +65,7 @@ def _rows(module: GraphModule, inputs: Sequence[Any]) -> list[Row]:
     in_place: set[Node] = set()
 
     def pre(graph: Graph) -> None:
-        outcomes.extend(apply(graph, recognise(graph), settings))
+        outcomes.extend(apply(graph, settings, {}))
 
     def post(graph: Graph) -> None:
         in_place.update(go_in_place(graph, settings, any_device=True))

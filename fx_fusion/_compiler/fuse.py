@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -9,14 +10,15 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from fx_fusion._compiler import policy
+from fx_fusion._compiler import policy, safety_net
 from fx_fusion._compiler.concat import remove_concatenations
-from fx_fusion._compiler.report import Row, rows_of
+from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import rewrite
 from fx_fusion._config import Settings
 from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import pin
 from fx_fusion.patterns.recognise import recognise
-from fx_fusion.patterns.simplify import simplify
+from fx_fusion.patterns.simplify import Draft
 from fx_fusion.patterns.sites import Site
 
 log = logging.getLogger("fx_fusion")
@@ -28,11 +30,7 @@ def fuse(graph: Graph, settings: Settings) -> None:
     if all(unable.values()) and not settings.strict:
         policy.warn_if_unable(tensors, settings)
         return
-    sites = recognise(graph)
-    for site in sites:
-        for node in site.replaced:
-            site.declined = site.declined or unable[nodes.value(node).device]
-    outcomes = apply(graph, sites, settings)
+    outcomes = apply(graph, settings, unable)
     log.info("%s", _summary([each.row for each in outcomes]))
     if settings.strict:
         _refuse_declined([each.row for each in outcomes if policy.is_wanted(each.site, settings)])
@@ -46,17 +44,19 @@ class Outcome(NamedTuple):
     call: Node | None
 
 
-def apply(graph: Graph, sites: Sequence[Site], settings: Settings) -> list[Outcome]:
+def apply(graph: Graph, settings: Settings, unable: policy.Unable) -> list[Outcome]:
     """Fuses what may be fused."""
-    policy.decide(graph, sites, settings)
-    drafts = {site: rows_of(site) for site in sites}
+    draft = Draft(graph)
+    decide = functools.partial(policy.decide, draft.graph, settings, unable)
+    found, widths = recognise(draft.graph, decide)
+    pin(widths)
+    sites = [draft.original(site) for site in found]
+    drafts = {site: rows_of(each) for site, each in zip(sites, found, strict=True)}
+    draft.adopt([site for site in found if not site.declined])
     calls = rewrite(graph, sites)
+    remove_concatenations(graph, policy.removable_cats(graph, settings, unable))
     if calls:
-        graph.eliminate_dead_code()
-        simplify(graph)
-    if cats := policy.removable_cats(graph, settings):
-        remove_concatenations(graph, cats)
-        graph.eliminate_dead_code()
+        safety_net.note_rewrite(place_of(next(iter(calls.values()))))
     return [
         Outcome(site, row if site in calls else row.declined(str(site.declined)), calls.get(site))
         for site in sites

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,19 +79,6 @@ def _holds_each_shard(joined: Gathered) -> bool:
         if there not in follow(here).exact:
             return False
     return nodes.value(joined.whole).dtype == nodes.value(joined.shard).dtype
-
-
-@contextlib.contextmanager
-def as_leaves(wholes: Iterable[Node]) -> Iterator[None]:
-    """Keeps the recogniser from looking through these nodes."""
-    targets = {node: node.target for node in wholes}
-    try:
-        for node in targets:
-            node.target = as_leaves  # any function that it does not know
-        yield
-    finally:
-        for node, target in targets.items():
-            node.target = target
 
 
 def shard_of(view: View, source: Gathered) -> tuple[View, int] | None:

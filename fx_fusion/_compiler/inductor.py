@@ -34,19 +34,53 @@ def run_pass(graph_pass: Callable[..., Any], graph: Graph, context: Mapping[str,
     graph_pass(graph, **(context if _AWARE and isinstance(graph_pass, _AWARE) else {}))
 
 
+def checked_options(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What `backend="inductor"` makes of these arguments."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None).config
+
+
+def config_with(options: dict[str, Any]) -> dict[str, Any]:
+    return torch._TorchCompileInductorWrapper(None, options, None).get_compiler_config()
+
+
 def compile_graph(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    mode: str | None,
-    options: dict[str, Any],
-    **naming: Any,
+    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any], **naming: Any
 ) -> Any:
-    """What `backend="inductor"` does, with its checks of `mode` and `options`."""
-    return torch._TorchCompileInductorWrapper(mode, options, None, **naming)(module, inputs)
+    """What `backend="inductor"` does, even while that is intercepted."""
+    wrapper = torch._TorchCompileInductorWrapper(None, options, None, **naming)
+    return inspect.unwrap(type(wrapper).__call__)(wrapper, module, inputs)
+
+
+def for_saving(compiled: Any) -> Any:
+    """In torch 2.11, `aot_compile` makes only Inductor's own results serialisable."""
+    if torch.__version__ >= "2.12" or not torch._functorch.config.force_autograd_cache:
+        return compiled
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    return BundledAOTAutogradSerializableCallable(compiled)
+
+
+def pass_all_on_to(backend: Any) -> None:
+    """torch wraps a named backend in an object that drops `config_patches` and
+    `get_compiler_config`. This passes both on to `backend`, and changes nothing for any other."""
+    wrapper: Any = torch._TorchCompileWrapper
+    stock = wrapper.__call__
+
+    def call(self: Any, *graph: Any, **kwargs: Any) -> Any:
+        if self.compiler_fn is backend:
+            return backend(*graph, **self.kwargs, **kwargs)
+        return stock(self, *graph, **kwargs)
+
+    def get_compiler_config(self: Any) -> Any:
+        if self.compiler_fn is not backend:
+            raise AttributeError("get_compiler_config")
+        return functools.partial(backend.get_compiler_config, **self.kwargs)
+
+    wrapper.__call__, wrapper.get_compiler_config = call, property(get_compiler_config)
 
 
 def intercept(handle: Callable[..., Any]) -> None:
-    """Has `backend="inductor"` call `handle(module, inputs, options, compile_with_options)`."""
+    """Has `backend="inductor"` call `handle(inputs, options, compile_with_options)`."""
     wrapper: Any = torch._TorchCompileInductorWrapper
     stock = wrapper.__call__
 
@@ -57,7 +91,8 @@ def intercept(handle: Callable[..., Any]) -> None:
             amended.config = options
             return stock(amended, module, inputs, **kwargs)
 
-        return handle(module, inputs, self.config, compile_with)
+        patches = kwargs.pop("config_patches", None) or {}
+        return handle(inputs, self.config | patches, compile_with)
 
     wrapper.__call__ = call
 
@@ -67,14 +102,18 @@ def overload_of(op: Any) -> Any:
     return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
 
 
-def store_and_place(group_name: Any) -> tuple[Any, int, int] | None:
-    """A process group's store, our rank and its size. None if there are no real peers behind it."""
-    from torch.distributed import distributed_c10d as c10d
+def is_erased(node: Node) -> bool:
+    return node._erased
 
-    group = c10d._resolve_process_group(group_name)
-    if group not in c10d._world.pg_map or c10d.get_backend(group) == "fake":
-        return None
-    return c10d._get_process_group_store(group), group.rank(), group.size()
+
+def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def time_on_gpu(run: Callable[[], Any]) -> float:
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    return benchmarker.benchmark_gpu(run)
 
 
 def reset_cuda_graphs() -> None:
@@ -93,10 +132,6 @@ def run_fake(target: Any, *args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
 
-def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.untyped_storage()._cdata == second.untyped_storage()._cdata
-
-
 def sympy_to_python(expression: Any) -> Callable[..., Any]:
     """The function of ints that the root of a size expression stands for."""
     from torch.utils._sympy import functions
@@ -110,22 +145,36 @@ def sympy_to_python(expression: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def call_as_it_is(op: OpOverload) -> None:
-    """Left to find this out, Inductor prints all that the arguments are computed from.
+def teach_lowering(op: Any) -> None:
+    """Has Inductor call one of our ops as it is.
 
-    Deep in a model, that overflows the stack.
+    Left to find this out, it prints all that the arguments are computed from. Deep in a model,
+    that overflows the stack.
     """
-    from torch._inductor.lowering import make_fallback
+    from torch._inductor import lowering
 
-    make_fallback(op, warn=False)
+    lowering.make_fallback(op, warn=False)
+    lowering.lowerings[op] = functools.partial(_call, op)
+    # Or it may lay out a new input with its last dimension strided.
+    lowering.add_layout_constraint(op, lambda node, *args, **kw: (_laid_out(node, args), kw))
 
 
-@functools.cache
-def keep_channels_adjacent(op: OpOverload) -> None:
-    """Stops Inductor from laying out a new input of `op` with its last dimension strided."""
-    from torch._inductor.lowering import add_layout_constraint
+def _call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    from torch._inductor import ir
+    from torch._inductor.lowering import fallback_handler
+    from torch._inductor.virtualized import V
 
-    add_layout_constraint(op, lambda node, *args, **kwargs: (_laid_out(node, args), kwargs))
+    before = len(V.graph.operations)
+    results = fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+    added: Any = V.graph.operations[before:]
+    (kernel,) = (each for each in added if getattr(each, "op_overload", None) is op)
+    if op.namespace == "fx_fusion":
+        # Our results are new tensors, but are taken for unaligned if any argument is.
+        for each in (kernel, *(each for each in added if isinstance(each, ir.MultiOutput))):
+            V.graph.unaligned_buffers.discard(each.get_name())
+    if isinstance(results, list) and V.graph.cpp_wrapper and not V.graph.aot_mode:
+        kernel.outputs = [*kernel.outputs, None]  # torch 2.11 takes a list of one for a tensor
+    return results
 
 
 def _laid_out(node: Node, args: Any, *, exactly: bool = False) -> Any:
@@ -164,7 +213,6 @@ def in_place_target(twin: OpOverload, written: tuple[int, ...], is_list: bool) -
     Later nodes keep depending on the call through its results, so no pass can reorder them.
     """
     from torch._inductor import ir
-    from torch._inductor.lowering import fallback_handler
     from torch._inductor.virtualized import V
 
     def results(args: Sequence[Any], returned: Any) -> Any:
@@ -180,7 +228,7 @@ def in_place_target(twin: OpOverload, written: tuple[int, ...], is_list: bool) -
             return infer(*args, **kwargs)  # Inductor runs a subgraph again to update its strides
         exactly = torch.Tag.flexible_layout not in twin.tags
         args = _laid_out(V.graph.current_node, args, exactly=exactly)
-        returned = fallback_handler(twin, add_to_fallback_set=False)(*args, **kwargs)
+        returned = _call(twin, *args, **kwargs)
         return tree_map(boxed, results(args, returned if twin._schema.returns else None))
 
     def infer(*args: Any, **kwargs: Any) -> Any:

@@ -8,30 +8,35 @@ write, and because it may build a tensor inside the buffer of a `cat` that reads
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from fx_fusion import _library
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.gathered import is_collective
-from fx_fusion._compiler.policy import reads_strides, stride_sensitive
 from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import storage_id
 from fx_fusion.patterns.elements import Element, follow
 from fx_fusion.patterns.index import Index, Unproved, frame
 from fx_fusion.patterns.nodes import aten, op, prims
+from fx_fusion.patterns.readers import MATMULS, has_its_own_layout, rigid_nodes, takes_any_strides
 from fx_fusion.patterns.sizes import as_size, at_most, product
 
 # Ops that Inductor gives a buffer of their own. Others, such as index_put or a collective's wait,
 # can end up as their input.
 _ALLOCATES = {
-    aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.convolution,
+    *MATMULS, aten.convolution,
     aten.add, aten.sub, aten.mul, aten.div, aten.clone, prims.convert_element_type,
     _library.linear.linear_cat.overloadpacket, _library.linear.linear_gelu.overloadpacket,
 }  # fmt: skip
 _PARTITIONS = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, operator.getitem}
+_VIEWS = {*_PARTITIONS, *nodes.COMPLEX_VIEWS, aten.expand}
+_CUSTOM_KERNELS = ("triton_kernel_wrapper_functional", "flex_attention")
+_MOST_READS = 16  # each is compared with each other one
 
 
 class Ownership:
@@ -39,29 +44,39 @@ class Ownership:
 
     def __init__(self, graph: Graph, functional: Container[Any]) -> None:
         self._functional = functional
-        self._fixed = stride_sensitive(graph)
+        self._rigid = rigid_nodes(graph)
         # AOTInductor may compute any other node just once, and keep it as a constant.
         inputs = graph.find_nodes(op="placeholder")
         self._varying = set(nodes.ancestors(inputs, nodes.readers))
-        self._needed = _needed(graph)
+        self._bases: dict[Node, Node] = {}  # what each node is a view of, or the node itself
+        self._reads: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)  # of each base
+        needed = _needed(graph)
+        for node in graph.nodes:
+            self._bases[node] = self._bases[node.all_input_nodes[0]] if _is_view(node) else node
+            if node in needed and nodes.reads_values(node) and not _is_view(node):
+                for x in _arguments(node):
+                    self._reads[self._bases[x]].append((node, x))
 
     def may_overwrite(self, call: Node, written: Sequence[Node]) -> bool:
         """Whether `written` may hold the first results of `call`."""
         results = inductor.tree_leaves(nodes.value(call))
         return all(
-            self._may_hold(x, results[number], _holders(call, number)) and self._owns(call, x)
+            self._owns(call, x) and self._may_hold(x, results[number], _holders(call, number))
             for number, x in enumerate(written)
         )
 
     def _owns(self, call: Node, x: Node) -> bool:
-        base = _base(x)
+        base = self._bases[x]
+        reads = self._reads[base]
+        if len(reads) > _MOST_READS or (call, x) not in reads or not _is_part_of(x, base):
+            return False
         is_ours = base in self._varying and self._is_made_here(base)
-        return is_ours and _is_alone(call, x, base, self._needed)
+        return is_ours and _is_alone(call, x, base, reads)
 
     def _is_made_here(self, base: Node) -> bool:
         if op(base) is aten.cat:
             # A part may be computed straight into its buffer, and so share its readers with it.
-            return all(_is_only_read_by(base, part) for part in base.all_input_nodes)
+            return all(self._is_only_read_by(base, part) for part in base.all_input_nodes)
         if op(base) is operator.getitem:
             call: Any = base.args[0]
             if len(_holders(call, base.args[1])) > 1:
@@ -70,34 +85,48 @@ class Ownership:
         is_new = base.target in self._functional or hasattr(base.target, "twin")
         return is_new or op(base) in _ALLOCATES
 
+    def _is_only_read_by(self, cat: Node, part: Node) -> bool:
+        base = self._bases[part]
+        if base.op == "placeholder":
+            return True  # always copied
+        return op(base) in _ALLOCATES and all(reader is cat for reader, _ in self._reads[base])
+
     def _may_hold(self, x: Node, result: Any, holders: Sequence[Node]) -> bool:
         tensor = nodes.value(x)
         if not isinstance(result, torch.Tensor) or _kind(tensor) != _kind(result):
             return False
-        if _placement(tensor) == _placement(result):
-            return True
-        return all(self._takes_layout(node, tensor) for node in holders)
+        if _placement(tensor) != _placement(result):
+            return self._rigid.isdisjoint(holders) and _need_no_copy(holders, tensor)
+        # An earlier rewrite may yet change the strides of what follows its inputs' layout.
+        base = self._bases[x]
+        maker = base.all_input_nodes[0] if op(base) is operator.getitem else base
+        is_settled = has_its_own_layout(maker) or hasattr(maker.target, "twin")
+        return is_settled or self._rigid.isdisjoint(holders)
 
-    def _takes_layout(self, node: Node, tensor: Any) -> bool:
-        """Whether `node` could be `tensor` with no change in values, and with no new copy."""
-        if node in self._fixed:
-            return False
+
+def _need_no_copy(holders: Sequence[Node], tensor: torch.Tensor) -> bool:
+    """Whether the nodes could be `tensor` without a new copy."""
+    pending = [(node, tensor) for node in holders]
+    while pending:
+        node, tensor = pending.pop()
         for user in nodes.readers(node):
-            if op(user) is aten.view_as_complex or user.target is aten.view.dtype:
-                return False  # these need certain strides
-            if _is_view_of(user, node):
-                is_reshape = op(user) in (aten.reshape, aten.view, aten._unsafe_view)
-                target = aten.reshape.default if is_reshape else user.target  # which cannot fail
-                view = inductor.run_fake(target, tensor, *user.args[1:], **user.kwargs)
-                is_copy = is_reshape and not inductor.shares_storage(view, tensor)
-                if is_copy or not self._takes_layout(user, view):
+            if user.op == "output" or user.meta.get("unbacked_bindings"):
+                return False
+            if _is_view(user):
+                view = inductor.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
+                if op(user) is aten.reshape and storage_id(view) != storage_id(tensor):
                     return False
-                continue
-            if not _takes_any_strides(user):
-                return False
-            if _may_become(user, node) and not self._takes_layout(user, tensor):
-                return False
-        return True
+                pending.append((user, view))
+            elif _may_become(user, node):
+                pending.append((user, tensor))
+    return True
+
+
+def _arguments(node: Node) -> list[Node]:
+    """Each as often as it is given."""
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return found
 
 
 def _needed(graph: Graph) -> set[Node]:
@@ -127,59 +156,43 @@ def _strides(tensor: torch.Tensor) -> list[Any]:
     return [as_size(stride) for size, stride in dims if as_size(size) != 1]
 
 
-def _base(x: Node) -> Any:
-    """The node that `x` is a view of, or None if two elements of `x` could be the same one."""
+def _is_part_of(x: Node, base: Node) -> bool:
+    """Whether `x` is a true view of `base`, in which no two elements are the same one."""
     if 0 in _strides(nodes.value(x)):
-        return None
-    while nodes.is_view(x):
+        return False
+    while x is not base:
         if op(x) not in _PARTITIONS or x.target is aten.view.dtype:
-            return None
+            return False
         source = x.all_input_nodes[0]
         if op(x) is aten.reshape:
             reshaped = inductor.run_fake(aten.reshape.default, *x.args)
-            if not inductor.shares_storage(reshaped, nodes.value(source)):
-                return None
+            if storage_id(reshaped) != storage_id(nodes.value(source)):
+                return False
         x = source
-    return x
+    return True
 
 
-def _is_only_read_by(cat: Node, part: Node) -> bool:
-    while nodes.is_view(part):
-        part = part.all_input_nodes[0]
-    if part.op == "placeholder":
-        return True  # always copied
-    return op(part) in _ALLOCATES and nodes.consumers(part, nodes.is_view) == [cat]
-
-
-def _is_alone(call: Node, x: Node, base: Node, needed: Container[Node]) -> bool:
+def _is_alone(call: Node, x: Node, base: Node, reads: Sequence[tuple[Node, Node]]) -> bool:
     """Whether `x`, as one argument of `call`, is the only reader of its part of `base`."""
-    reads, region = list(_reads(base)), _region(x, base)
-    reads.remove((call, x))
-    return not any(
-        _sees_storage(reader) or not _disjoint(region, _region(seen, base), base)
-        for reader, seen in reads
-        if reader in needed
+    others, region = list(reads), _region(x, base)
+    others.remove((call, x))
+    return all(
+        _stays_within(reader) and _disjoint(region, _region(seen, base), base)
+        for reader, seen in others
     )
 
 
-def _sees_storage(reader: Node) -> bool:
-    """Whether the reader may reach beyond the view that it is given, or use it at any time."""
-    return reader.op == "output" or reads_strides(reader) or is_collective(reader)
+def _stays_within(reader: Node) -> bool:
+    """Whether the reader sees only the view that it is given, and only while it runs."""
+    namespace = getattr(reader.target, "namespace", "aten")
+    is_custom = namespace not in ("aten", "prims", "higher_order") and not is_collective(reader)
+    is_trusted = is_custom or getattr(reader.target, "__name__", "") in _CUSTOM_KERNELS
+    return is_trusted or takes_any_strides(reader) or hasattr(reader.target, "twin")
 
 
-def _is_view_of(user: Node, node: Node) -> bool:
-    is_plain = not reads_strides(user) and op(user) is not aten.copy_
-    return nodes.is_view(user) and is_plain and user.args[0] is node
-
-
-def _reads(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each use of `node` or of a view of it: the reader, and the node that it reads."""
-    for user in nodes.readers(node):
-        if _is_view_of(user, node):
-            yield from _reads(user)
-        else:
-            uses = sum(each is node for each in inductor.tree_leaves((user.args, user.kwargs)))
-            yield from [(user, node)] * uses
+def _is_view(node: Node) -> bool:
+    """Whether it is a view that shows no more than its input does."""
+    return op(node) in _VIEWS and nodes.is_view(node)
 
 
 def _region(node: Node, base: Node) -> Index:
@@ -221,9 +234,3 @@ def _may_become(user: Node, node: Node) -> bool:
     if is_new or not nodes.is_tensor(user) or user.args[:1] != (node,):
         return False
     return _kind(nodes.value(user)) == _kind(nodes.value(node))
-
-
-def _takes_any_strides(node: Node) -> bool:
-    target = getattr(node.target, "twin", node.target)
-    is_known = getattr(target, "namespace", "") in ("aten", "prims", "fx_fusion")
-    return is_known or torch.Tag.flexible_layout in getattr(target, "tags", ())

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import abc
-import functools
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch.fx import Graph
 
-from fx_fusion._compiler import inductor, policy
-from fx_fusion._compiler.agreement import Agreed
+from fx_fusion import _sources
+from fx_fusion._compiler import inductor, policy, safety_net
 from fx_fusion._compiler.fuse import fuse
 from fx_fusion._compiler.inplace import go_in_place, inplace_map
 from fx_fusion._compiler.rotate_shards import rotate_shards
@@ -28,15 +25,15 @@ class _Pass(inductor.GraphPass):
 
     settings: Settings
     theirs: tuple[Callable[..., Any], ...] = ()
-    agreed: Agreed = ()
 
     def __call__(self, graph: Graph, **context: Any) -> None:
         for each in self.theirs:
             inductor.run_pass(each, graph, context)
-        self.run(graph)
+        with safety_net.under(graph, strict=self.settings.strict):
+            self.run(graph)
 
-    @abc.abstractmethod
-    def run(self, graph: Graph) -> None: ...
+    def run(self, graph: Graph) -> None:
+        """Our own part."""
 
     def uuid(self) -> str | None:
         """None, which turns caching off, if one of the user's passes has no identity."""
@@ -44,18 +41,23 @@ class _Pass(inductor.GraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = (self.settings, self.agreed, theirs, twins, policy.environment())
-        return hashlib.sha256(f"{type(self).__name__}{_sources()}{state}".encode()).hexdigest()
+        state = (self.settings, theirs, twins, policy.environment())
+        return hashlib.sha256(
+            f"{type(self).__name__}{_sources.digest()}{state}".encode()
+        ).hexdigest()
 
 
 class FusePass(_Pass):
     def run(self, graph: Graph) -> None:
-        rotate_shards(graph, self.settings, self.agreed)
+        rotate_shards(graph, self.settings)
         fuse(graph, self.settings)
 
 
 class InPlacePass(_Pass):
     def run(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if getattr(node.target, "namespace", None) == "fx_fusion":
+                inductor.teach_lowering(node.target)
         go_in_place(graph, self.settings)
 
 
@@ -68,7 +70,7 @@ def options() -> dict[str, Any]:
     return hooks(current_settings(), {})
 
 
-def hooks(settings: Settings, given: Mapping[str, Any], agreed: Agreed = ()) -> dict[str, Any]:
+def hooks(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
     for name, kind in ((PRE, FusePass), (POST, InPlacePass)):
@@ -80,16 +82,13 @@ def hooks(settings: Settings, given: Mapping[str, Any], agreed: Agreed = ()) -> 
                 theirs += each.theirs
             else:
                 theirs.append(each)
-        chained[name] = kind(chosen, tuple(theirs), agreed)
+        chained[name] = kind(chosen, tuple(theirs))
     return chained
 
 
-@functools.cache
-def _sources() -> str:
-    package = Path(__file__).parent.parent
-    folders = [package, *(each for each in package.iterdir() if each.is_dir())]
-    digest = hashlib.sha256()
-    for file in sorted(file for folder in folders for file in folder.iterdir()):
-        if file.suffix in (".py", ".cuh"):
-            digest.update(file.name.encode() + file.read_bytes())
-    return digest.hexdigest()
+def without_ours(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each hook with only the user's own passes."""
+    return {
+        name: _Pass(each.settings, each.theirs) if each.theirs else None
+        for name, each in hooks(current_settings(), given).items()
+    }

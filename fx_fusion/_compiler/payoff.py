@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from fx_fusion._compiler.concat import linear_after
+from fx_fusion._compiler.gelu_timing import why_slower
 from fx_fusion._config import Settings
 from fx_fusion._forms import AdaLN, Heads, Role, tensors_of
 from fx_fusion.patterns import nodes
@@ -36,6 +37,7 @@ def why_not_worthwhile(site: Site, settings: Settings, stored: Container[Node]) 
             for user in after
         ):
             return "Inductor fuses the GELU into the elementwise op after it"
+        return why_slower(site.form.x.node, site.form.weight.node)
     is_light = kinds in ({"norm_only"}, {"rope_only"})
     if (is_light or _only_narrows(site)) and _stores_its_inputs(site, stored):
         return "Inductor fuses it into the elementwise op before it, which is faster"

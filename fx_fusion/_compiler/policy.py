@@ -4,35 +4,26 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from fx_fusion._compiler import inductor
 from fx_fusion._compiler.payoff import why_not_worthwhile
 from fx_fusion._config import Settings
 from fx_fusion._forms import ACTIVATION_DTYPES, AdaLN, NormRope, Role, tensors_of
-from fx_fusion._library.linear import linear_cat, linear_gelu
 from fx_fusion._runtime import nvrtc
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import schema
 from fx_fusion.patterns.linear_gelu import LinearGelu
-from fx_fusion.patterns.nodes import aten, op
+from fx_fusion.patterns.nodes import aten
+from fx_fusion.patterns.readers import rigid_nodes
 from fx_fusion.patterns.recognise import live_nodes
 from fx_fusion.patterns.sites import Site
 
 WIDEST_ROW = 16384
 FLAGS = {NormRope: "norm_rope", AdaLN: "adaln", LinearGelu: "linear_gelu"}
-_READS_STRIDES = {
-    aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter,
-    aten.resize, aten.resize_as, aten.set, aten.set_, aten.sym_stride, aten.sym_storage_offset,
-}  # fmt: skip
-_ALWAYS_ROW_MAJOR = {
-    aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten.sym_size,
-    linear_cat.overloadpacket, linear_gelu.overloadpacket,
-}  # fmt: skip
+Unable = Mapping[torch.device, str | None]  # why the kernels cannot run on a device
 
 
 def why_unable(device: torch.device, settings: Settings) -> str | None:
@@ -74,23 +65,25 @@ def is_wanted(site: Site, settings: Settings) -> bool:
     return getattr(settings, _flag(site) if site.form else "adaln" if is_adaln else "norm_rope")
 
 
-def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
+def decide(graph: Graph, settings: Settings, unable: Unable, sites: Sequence[Site]) -> None:
     """Sets `declined` on each site that is to be left to Inductor."""
-    fixed = stride_sensitive(graph)
-    first_write = next((node for node in graph.nodes if writes(node)), None)
+    rigid = rigid_nodes(graph)
+    first_write = next((node for node in graph.nodes if nodes.writes(node)), None)
     stored = {node for site in sites for node in site.replaced}
     has_streams = _has_streams(graph)
     for site in sites:
         if site.declined:
             continue
-        if not is_wanted(site, settings):
+        if reason := unable.get(nodes.value(site.replaced[0]).device):
+            site.declined = reason
+        elif not is_wanted(site, settings):
             site.declined = f"fx_fusion.config.{_flag(site)} is off"
         elif inductor.config.emulate_precision_casts:
             site.declined = "emulate_precision_casts asks for roundings that the kernels skip"
         elif has_streams:
             site.declined = "the graph runs on several streams, and a fused op runs on one"
-        elif fixed.intersection(site.replaced):
-            site.declined = "as_strided, or a like op, depends on the strides of its result"
+        elif any(each.node in rigid and not each.keeps_strides for each in site.outputs):
+            site.declined = "its result would have other strides, and a reader may depend on them"
         elif first_write is not None and first_write < max(site.replaced):
             site.declined = "the graph writes to a tensor before the site ends"
         else:
@@ -99,39 +92,16 @@ def decide(graph: Graph, sites: Sequence[Site], settings: Settings) -> None:
         pass
 
 
-def removable_cats(graph: Graph, settings: Settings) -> list[Node]:
+def removable_cats(graph: Graph, settings: Settings, unable: Unable) -> list[Node]:
     """The concatenations that `concat.py` may try to remove."""
     if not settings.concat or inductor.config.emulate_precision_casts or _has_streams(graph):
         return []
-    fixed = stride_sensitive(graph)
-    return [node for node in graph.nodes if op(node) is aten.cat and node not in fixed]
-
-
-def reads_strides(node: Node) -> bool:
-    """Whether the node, or one in a subgraph that it calls, goes by its input's place in memory."""
-    root = node.graph.owning_module
-    called = [attrgetter(str(n.target))(root) for n in node.all_input_nodes if n.op == "get_attr"]
-    inner = [n for each in called if isinstance(each, GraphModule) for n in each.graph.nodes]
-    return op(node) in _READS_STRIDES or any(map(reads_strides, inner))
-
-
-def stride_sensitive(graph: Graph) -> set[Node]:
-    """The nodes whose strides could change the graph's values."""
-    roots = [node for node in graph.nodes if reads_strides(node)]
-
-    def inputs(node: Node) -> Sequence[Node]:
-        # Nearly any other op, attention too, may lay out its result as its input is.
-        return () if op(node) in _ALWAYS_ROW_MAJOR else node.all_input_nodes
-
-    return set(nodes.ancestors(roots, inputs))
+    cats = graph.find_nodes(op="call_function", target=aten.cat.default)
+    return [cat for cat in cats if not unable.get(nodes.value(cat).device)]
 
 
 def _flag(site: Site) -> str:
     return FLAGS[type(site.form)]
-
-
-def writes(node: Node) -> bool:
-    return schema(node) is not None and schema(node).is_mutable
 
 
 def _has_streams(graph: Graph) -> bool:

@@ -100,6 +100,10 @@ def rows_of(site: Site) -> list[Row]:
     ]
 
 
+def place_of(node: Node) -> str:
+    return f"{_module(node)} ({_source(node.meta.get('stack_trace'))})"
+
+
 def _dtype_name(node: Node) -> str:
     return str(nodes.dtype(node)).removeprefix("torch.")
 

@@ -12,7 +12,6 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_fusion import _library
-from fx_fusion._compiler import inductor
 from fx_fusion._compiler.builder import Builder, make_room, refresh_views, substitute
 from fx_fusion._forms import AdaLN, Field, NormRope, Role, codec, map_tensors
 from fx_fusion._forms.codec import Name
@@ -21,6 +20,7 @@ from fx_fusion.patterns._torch import argument, example_size
 from fx_fusion.patterns.linear_gelu import LinearGelu
 from fx_fusion.patterns.nodes import aten, prims
 from fx_fusion.patterns.recognise import live_nodes
+from fx_fusion.patterns.simplify import copy_instead, rejoined
 from fx_fusion.patterns.sites import Site
 from fx_fusion.patterns.sizes import as_size
 from fx_fusion.patterns.views import View
@@ -42,7 +42,7 @@ def rewrite(graph: Graph, sites: Sequence[Site]) -> dict[Site, Node]:
             else:
                 site.declined = "one of its operands is computed from one of its results"
     if calls:
-        rewriter.release_size_queries()
+        rewriter.tidy()
     return calls
 
 
@@ -94,6 +94,7 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._build = Builder(graph)
         self._successor: dict[Node, Node] = {}  # of each node that an earlier site replaced
+        self._results: list[Node] = []
 
     def replace(self, site: Site) -> Node | None:
         build = self._build
@@ -112,6 +113,7 @@ class _Rewriter:
             call = self._call(_OPS[type(site.form)], site.form, device)
             count = len(nodes.value(call))
             results = [build.call(operator.getitem, call, number) for number in range(count)]
+        self._results += results
         for output in site.outputs:
             successor = self._successor[output.node] = build.view(
                 results[output.result], output.ops
@@ -120,7 +122,16 @@ class _Rewriter:
             refresh_views(successor)
         return call
 
-    def release_size_queries(self) -> None:
+    def tidy(self) -> None:
+        """Erases what the sites replaced, and the concatenations of what one op has joined."""
+        self._release_size_queries()
+        nodes.erase_unused([*self._successor, *self._results])
+        views = nodes.ancestors(self._results, lambda n: filter(nodes.is_view, n.users))
+        for cat in sorted({user for view in views for user in view.users}):
+            if source := rejoined(cat):
+                copy_instead(cat, source)
+
+    def _release_size_queries(self) -> None:
         """A question about its size would keep a replaced node, and all before it, in the graph."""
         build = self._build
         live = live_nodes(build.graph, ())
@@ -129,6 +140,7 @@ class _Rewriter:
                 continue
             build.anchor = build.origin = query
             substitute(query, build.argument(size))
+            nodes.erase_unused([query])
 
     def _call(self, op: Any, form: Any, device: torch.device) -> Node:
         inputs: list[tuple[Node, Name]] = []
@@ -152,7 +164,6 @@ class _Rewriter:
 
         named = map_tensors(form, name_of)
         text = codec.encode([*(name for _, name in inputs), *operands.values()], named)
-        inductor.keep_channels_adjacent(op)
         return self._build.call(op, [node for node, _ in inputs], list(operands), text)
 
     def _tensor(

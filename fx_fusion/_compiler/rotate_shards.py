@@ -9,25 +9,26 @@ it. A norm behind the gather stays there: nothing proves that all ranks hold the
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from fx_fusion._compiler import inductor, policy
-from fx_fusion._compiler.agreement import Agreed, Proposal, VoteNeeded
 from fx_fusion._compiler.builder import Builder, refresh_views, substitute
-from fx_fusion._compiler.gathered import Gathered, as_leaves, find_gathered, is_collective, shard_of
+from fx_fusion._compiler.gathered import Gathered, find_gathered, is_collective, shard_of
 from fx_fusion._config import Settings
 from fx_fusion._forms import Heads, NormRope, Rotation, map_tensors, tensors_of
 from fx_fusion.patterns import nodes
+from fx_fusion.patterns._torch import pin
 from fx_fusion.patterns.nodes import aten, prims
+from fx_fusion.patterns.readers import rigid_nodes
 from fx_fusion.patterns.recognise import recognise
+from fx_fusion.patterns.simplify import Draft
 from fx_fusion.patterns.sites import Output, Site, between
 from fx_fusion.patterns.sizes import as_size
-from fx_fusion.patterns.views import Op, View
+from fx_fusion.patterns.views import Op, View, is_row_major
 
 
 @dataclass(frozen=True)
@@ -41,43 +42,37 @@ class _Move:
     output: Output
 
 
-def rotate_shards(graph: Graph, settings: Settings, agreed: Agreed) -> None:
-    """Makes the changes that are agreed. Before the vote, raises if there are any to propose."""
-    if agreed == () or not settings.norm_rope or inductor.config.emulate_precision_casts:
+def rotate_shards(graph: Graph, settings: Settings) -> None:
+    is_wanted = settings.rotate_shards and settings.norm_rope
+    if not is_wanted or inductor.config.emulate_precision_casts:
         return
-    plans = dict(_plans(graph, settings))
-    if agreed is None and plans:
-        raise VoteNeeded(plans)
-    if agreed:
-        moves = [move for proposal in agreed for move in plans[proposal][0]]
-        # From the back, as the result of one may be the shard of the next.
-        for move in sorted(moves, key=lambda move: move.output.node, reverse=True):
-            _rotate_first(graph, move)
-        _drop(graph, [table for proposal in agreed for table in plans[proposal][1]])
-
-
-def _plans(
-    graph: Graph, settings: Settings
-) -> Iterator[tuple[Proposal, tuple[list[_Move], list[Gathered]]]]:
-    """For each group, the rotations to move and the gathers that nothing then needs."""
     sources = {
         each.whole: each
         for each in find_gathered(graph)
-        if isinstance(each.group, str) and not policy.why_unable(_device(each.whole), settings)
+        if not policy.why_unable(_device(each.whole), settings)
     }
     if len(sources) < 2:
         return
-    with as_leaves(sources):
-        sites = recognise(graph)
-    fixed = policy.stride_sensitive(graph)
-    found = [_move(site, sources) for site in sites if fixed.isdisjoint(site.replaced)]
-    possible = [move for move in found if move and _can_be_made(graph, move)]
-    for group in sorted({move.keys.group for move in possible}):
-        moves = [move for move in possible if move.keys.group == group]
-        ends = [move.output.node for move in moves]
-        tables = dict.fromkeys(table for move in moves for table in move.tables)
-        dropped = [table for table in tables if _only_feeds(table.wait, ends)]
-        yield _proposal(graph, group, moves, dropped), (moves, dropped)
+    draft, rigid = Draft(graph, opaque=sources), rigid_nodes(graph)
+
+    def move_of(site: Site) -> _Move | None:
+        move = _move(draft.original(site), sources)
+        return move if move and _can_be_made(graph, move, rigid) else None
+
+    def decide(sites: list[Site]) -> None:
+        for site in sites:
+            site.declined = None if move_of(site) else "it is not moved"
+
+    sites, widths = recognise(draft.graph, decide)
+    pin(widths)
+    moves = list(filter(None, map(move_of, sites)))
+    ends = [move.output.node for move in moves]
+    tables = dict.fromkeys(table for move in moves for table in move.tables)
+    dropped = [table for table in tables if _only_feeds(table.wait, ends)]
+    for move in reversed(moves):  # the result of one may be the shard of the next
+        _rotate_first(graph, move)
+    if moves:
+        _drop(graph, dropped)
 
 
 def _move(site: Site, sources: dict[Node, Gathered]) -> _Move | None:
@@ -107,12 +102,31 @@ def _move(site: Site, sources: dict[Node, Gathered]) -> _Move | None:
     return _Move(keys, tables, map_tensors(heads, lambda view, _: shards[view]), heads.x, output)
 
 
-def _can_be_made(graph: Graph, move: _Move) -> bool:
+def _can_be_made(graph: Graph, move: _Move, rigid: set[Node]) -> bool:
     """Collectives keep their order, so the local tables must be ready before the keys leave."""
-    if any(policy.writes(node) for node in graph.nodes if node < move.output.node):
+    end = move.output.node
+    if any(nodes.writes(node) for node in graph.nodes if node < end):
+        return False
+    if end in rigid and not _keeps_strides(move):
         return False
     is_pinned = any(is_collective(node) or node.is_impure() for node in _late(move))
-    return not is_pinned and _only_feeds(move.keys.wait, [move.output.node])
+    return not is_pinned and _only_feeds(move.keys.wait, [end])
+
+
+def _keeps_strides(move: _Move) -> bool:
+    """The result will be a view of the gathered keys, so its axes must be in their order."""
+    whole, end = move.keys.whole, move.output.node
+    ops = (*move.x.ops, *move.output.ops)
+    in_order = all(target is aten.reshape.default for target, _ in ops)
+    is_undone = nodes.shape(whole) == nodes.shape(end) and _is_inverse(move.x.ops, move.output.ops)
+    return (in_order or is_undone) and is_row_major(whole) and is_row_major(end)
+
+
+def _is_inverse(there: Sequence[Op], back: Sequence[Op]) -> bool:
+    if [target for target, _ in (*there, *back)] != [aten.permute.default] * 2 or not there:
+        return False
+    ((_, (first,)), (_, (second,))) = *there, *back
+    return [first[dim] for dim in second] == sorted(first)
 
 
 def _late(move: _Move) -> list[Node]:
@@ -126,22 +140,6 @@ def _only_feeds(source: Node, ends: Collection[Node]) -> bool:
     reached = nodes.ancestors([source], lambda node: () if node in ends else nodes.readers(node))
     inner = between(ends, [source])
     return all(node in inner and not is_collective(node) for node in reached if node is not source)
-
-
-def _proposal(graph: Graph, group: str, moves: list[_Move], dropped: list[Gathered]) -> Proposal:
-    """Says what is done to which collective, and nothing of devices, strides or other nodes."""
-    order = [node for node in graph.nodes if is_collective(node) and group in node.args]
-
-    def described(move: _Move) -> Any:
-        sources = [
-            (order.index(each.gather), each.dim, nodes.shape(each.shard), nodes.dtype(each.shard))
-            for each in (move.keys, *move.tables)
-        ]
-        return sources, map_tensors(move.local, lambda view, _: view.ops)
-
-    change = [*map(described, moves)], [order.index(each.gather) for each in dropped]
-    traces = [move.keys.gather.meta.get("stack_trace") for move in moves]
-    return Proposal(group, repr(change), tuple(filter(None, traces)))
 
 
 def _rotate_first(graph: Graph, move: _Move) -> None:

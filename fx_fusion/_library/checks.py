@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from fx_fusion._forms import OPERAND_DTYPES, Choice, Coefficient, Norm
 from fx_fusion._runtime.strided import Strided
@@ -38,9 +39,14 @@ def check_operand(
 ) -> None:
     check_dtype(tensor.name, tensor.dtype, dtypes)
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if len(tensor.shape) > len(shape) or not all(own == full or own == 1 for own, full in sizes):
+    if len(tensor.shape) > len(shape) or not all(_broadcasts(own, full) for own, full in sizes):
         expected = f"a shape that broadcasts to {list(shape)}"
         require(False, tensor.name, expected, list(tensor.shape))
+
+
+def _broadcasts(own: int, full: int) -> bool:
+    """In this order, no size that depends on data is asked for its value."""
+    return statically_known_true(own == 1) or guard_or_false(own == full) or bool(own == 1)
 
 
 def check_coefficient(coefficient: Coefficient[Strided] | None, shape: Sequence[int]) -> None:

@@ -23,11 +23,18 @@ def _gelu_reference(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return torch.nn.functional.gelu(product, approximate="tanh").to(x.dtype)
 
 
+def _gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    # With no input channels, torch returns the bias without its GELU.
+    return (addmm_tanh_gelu if x.shape[1] else _gelu_reference)(bias, x, weight)
+
+
 def _gelu_fake(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1])
 
 
 def _cat(bias: Tensor | None, parts: list[Tensor], weight: Tensor) -> Tensor:
+    if weight.dtype == torch.float16:  # where a partial sum could overflow
+        parts = [torch.cat(parts, 1)]
     # Each partial sum is rounded, so the narrowest part, whose sum is the smallest, goes first.
     pairs = zip(parts, weight.split([part.shape[1] for part in parts]), strict=True)
     first, *others = sorted(pairs, key=lambda pair: pair[0].shape[1])
@@ -46,7 +53,7 @@ def _cat_result(bias: Tensor | None, parts: list[Tensor], weight: Tensor) -> Ten
 
 
 LIBRARY.impl("linear_gelu", _gelu_reference, "CPU")
-LIBRARY.impl("linear_gelu", addmm_tanh_gelu, "CUDA")
+LIBRARY.impl("linear_gelu", _gelu, "CUDA")
 torch.library.register_fake("fx_fusion::linear_gelu", _gelu_fake, lib=LIBRARY)
 LIBRARY.impl("linear_cat", _cat, "CPU")
 LIBRARY.impl("linear_cat", _cat, "CUDA")

@@ -35,7 +35,9 @@ class Launcher:
         self._lock = threading.Lock()
 
     def __call__(self, pointers: Sequence[int]) -> None:
-        if int(driver.cuCtxGetCurrent()[1] or 0) == self._context:
+        current = int(driver.cuCtxGetCurrent()[1] or 0)
+        # A green context has a default stream of its own, which pushing ours would leave.
+        if current == self._context or (current and int(*_call("cuCtxGetDevice")) == self._device):
             self._submit(pointers)
         else:  # another device is current, or this thread has not used CUDA yet
             with _inside(self._context):

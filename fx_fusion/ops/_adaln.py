@@ -12,12 +12,13 @@ from fx_fusion._forms import AdaLN, Coefficient, Modulation, Norm, Residual, Row
 from fx_fusion._forms.codec import Name
 from fx_fusion._library import adaln as library
 from fx_fusion._library.checks import require
+from fx_fusion._torch import in_graph
 from fx_fusion.ops._call import Call, float_argument
 
 Sum = Tensor | Sequence[Tensor] | None
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def adaln(
     x: Tensor,
     scale: Sum = None,
@@ -60,7 +61,7 @@ def adaln(
     return _run(in_place=False, **locals())
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def adaln_(
     x: Tensor,
     scale: Sum = None,

@@ -13,6 +13,7 @@ from fx_fusion._forms import Coefficient, Heads, Joined, Norm, NormRope, Rotatio
 from fx_fusion._forms.codec import Name
 from fx_fusion._library import norm_rope as library
 from fx_fusion._library.checks import require
+from fx_fusion._torch import in_graph
 from fx_fusion.ops._call import Call, float_argument, tensor_argument
 
 Streams = Tensor | Sequence[Tensor]
@@ -22,7 +23,7 @@ NormOver = Literal["head", "across_heads"] | None
 Layout = Literal["bshd", "bhsd"]
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def norm_rope(
     q: Streams,
     k: Streams | None = None,
@@ -64,7 +65,7 @@ def norm_rope(
     return results[0] if k is None else tuple(results)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def norm_rope_(
     q: Streams,
     k: Streams | None = None,

@@ -10,7 +10,7 @@ from blocks import block_inputs, check, heads, norm_rope, projection, run_python
 from torch._dynamo.utils import counters
 
 import fx_fusion
-from fx_fusion._compiler import passes
+from fx_fusion import _sources
 
 SCRIPT = """
     import json, sys
@@ -41,7 +41,7 @@ def test_a_second_process_hits_unless_a_flag_or_the_source_differs(monkeypatch):
     printed = run_python(SCRIPT, Path(fx_fusion.__file__).parent.parent, flags)
     assert json.loads(printed.splitlines()[-1]) == [["norm_rope_", 1, 1], ["norm_rope", 0, 0]]
 
-    monkeypatch.setattr(passes, "_sources", lambda: "changed")
+    monkeypatch.setattr(_sources, "digest", lambda: "changed")
     assert outcome() == ["norm_rope_", 0, 0]
 
 
@@ -55,7 +55,7 @@ def test_a_second_process_misses_after_an_edit(tmp_path):
         return json.loads(run_python(SCRIPT, tmp_path, "[{}]").splitlines()[-1])
 
     assert in_the_copy() == [["norm_rope_", 1, 1]]
-    with (package / "patterns" / "forms.py").open("a") as source:
+    with (package / "_forms" / "form.py").open("a") as source:
         source.write("\n")
     assert in_the_copy() == [["norm_rope_", 0, 0]]
 
@@ -63,10 +63,10 @@ def test_a_second_process_misses_after_an_edit(tmp_path):
 def test_every_source_file_is_part_of_the_key(tmp_path, monkeypatch):
     package = tmp_path / "fx_fusion"
     shutil.copytree(Path(fx_fusion.__file__).parent, package)
-    monkeypatch.setattr(passes, "__file__", str(package / "_compiler" / "passes.py"))
-    keys = [passes._sources.__wrapped__()]
-    assert keys == [passes._sources()]
+    monkeypatch.setattr(_sources, "__file__", str(package / "_sources.py"))
+    keys = [_sources.digest.__wrapped__()]
+    assert keys == [_sources.digest()]
     for file in (*package.rglob("*.py"), *package.rglob("*.cuh")):
         file.write_bytes(file.read_bytes() + b"\n")
-        keys.append(passes._sources.__wrapped__())
+        keys.append(_sources.digest.__wrapped__())
     assert len(set(keys)) == len(keys) > 50

@@ -25,7 +25,7 @@ from blocks import (
     rope,
     tables,
 )
-from harness import DEVICES, Compiled, everywhere, relative_error, run_compiled
+from harness import DEVICES, Compiled, everywhere, ops_called, relative_error, run_compiled
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
@@ -266,13 +266,6 @@ def exported_and_loaded(model, args, folder, dynamic_shapes=None, **options):
     configs = fx_fusion.options() | options
     torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
     return torch._inductor.aoti_load_package(path)
-
-
-def ops_called(function, *args):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
-        function(*args)
-    names = [event.name for event in trace.events()]
-    return [name.removeprefix("fx_fusion::") for name in names if name.startswith("fx_fusion::")]
 
 
 def needs_a_toolkit(device):

@@ -23,7 +23,8 @@ from blocks import (
 )
 from harness import DEVICES, everywhere
 
-from fx_fusion._compiler import ownership, passes
+from fx_fusion import _sources
+from fx_fusion._compiler import ownership
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -135,7 +136,7 @@ def test_an_earlier_reader_keeps_the_op_out_of_place(device, model, monkeypatch)
     # "No later reader" would not have been enough.
     torch._dynamo.reset()
     monkeypatch.setattr(ownership, "_is_alone", lambda *_: True)
-    monkeypatch.setattr(passes, "_sources", lambda: "without the rule")
+    monkeypatch.setattr(_sources, "digest", lambda: "without the rule")
     with pytest.raises(AssertionError, match="not close"):
         check(model, *inputs(device))
 
@@ -284,7 +285,7 @@ def test_as_strided_sees_the_result_as_in_eager(device):
         rotated = norm_rope(q, cos.transpose(0, 1), sin.transpose(0, 1))
         return rotated.as_strided((5, 7), (11, 3), 2) + 1
 
-    assert check(model, *inputs(device, 3)).ops == []
+    assert check(model, *inputs(device, 3)).ops == ["norm_rope"]
 
 
 def test_as_strided_sees_attention_as_in_eager(device):
@@ -295,7 +296,7 @@ def test_as_strided_sees_attention_as_in_eager(device):
         return F.scaled_dot_product_attention(q, k, v).as_strided((5, 7), (11, 3), 2) + 1
 
     qkv = [torch.randn(BATCH, HEADS, TOKENS, HEAD, device=device) for _ in range(3)]
-    assert check(model, *qkv, *tables(device)).ops == []
+    assert check(model, *qkv, *tables(device)).ops == ["norm_rope"]
 
 
 def test_as_strided_inside_a_branch_sees_the_projection_as_in_eager(device):

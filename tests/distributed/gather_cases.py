@@ -1,9 +1,5 @@
 """What each rank runs to test the rotation of shards. Every rank holds values of its own."""
 
-from datetime import timedelta
-from unittest import mock
-
-import pytest
 import torch
 import torch.distributed as dist
 from blocks import (
@@ -30,7 +26,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from fx_fusion._compiler import agreement
+import fx_fusion
 
 
 def gather(x, dim, group=None):
@@ -245,60 +241,37 @@ def run_dtensors():
     return outline(check(model, *keys_and_tables(), fullgraph=True))
 
 
-def by_rank(k, cos, sin, quirk, group=None):
-    k, cos, sin = gather(k, 1, group), gather(cos, 0, group), gather(sin, 0, group)
-    if quirk == "another rotation":
-        cos, sin = sin, cos
-    return rope(k, cos, sin), *([k] if quirk == "another reader" else [])
+def rotated(k, cos, sin):
+    return rope(gather(k, 1), gather(cos, 0), gather(sin, 0))
 
 
 def run_in_bfloat16():
     k, cos, sin = keys_and_tables()
-    compiled = run_compiled(by_rank, k.bfloat16(), cos, sin, None)
-    torch.testing.assert_close(compiled.output, by_rank(k.bfloat16(), cos, sin, None))
+    compiled = run_compiled(rotated, k.bfloat16(), cos, sin)
+    torch.testing.assert_close(compiled.output, rotated(k.bfloat16(), cos, sin))
     return outline(compiled)
 
 
-def run_with_a_quirk(quirk, group=None):
-    """Rank 1 alone has it."""
-    quirk = quirk if dist.get_rank() else None
+def run_with_other_strides():
+    """Rank 1 alone has them."""
     k, cos, sin = keys_and_tables()
-    if quirk == "other strides":
+    if dist.get_rank():
         k = k.transpose(1, 2).contiguous().transpose(1, 2)
-    with everywhere(norm_rope=quirk != "another config"):
-        return outline(check(lambda *args: by_rank(*args, quirk, group), k, cos, sin))
+    return outline(check(rotated, k, cos, sin))
 
 
-def run_in_dissent(quirk):
-    group = dist.new_group()  # a verdict holds for as long as its group
-    with (
-        mock.patch.object(agreement, "PATIENCE", timedelta(seconds=0.2)),
-        mock.patch.object(agreement, "_changed", {}),
-    ):
-        return run_with_a_quirk(quirk, group)
+def run_plainly(**options):
+    return outline(check(rotated, *keys_and_tables(), **options))
 
 
-def run_with_a_lone_recompile():
-    args, compiled = keys_and_tables(), torch.compile(by_rank, backend="fx_fusion")
-    with everywhere(), torch.no_grad():
-        compiled(*args, None)
-        counters.clear()
-        with mock.patch.object(agreement, "PATIENCE", timedelta(seconds=0.05)):
-            harmless = "nothing that the graph sees" if dist.get_rank() else None
-            assert_close(compiled(*args, harmless), by_rank(*args, None))
-            recompiles = counters["stats"]["unique_graphs"]
-            if dist.get_rank():
-                with pytest.raises(Exception, match="this rank alone has recompiled"):
-                    compiled(*args, "another reader")
-    return recompiles
+def run_with_options():
+    with everywhere():
+        return run_plainly(options=fx_fusion.options())
 
 
-def run_with_a_joint_recompile():
-    def model(k, cos, sin, keep):
-        k = gather(k, 1)
-        return rope(k, gather(cos, 0), gather(sin, 0)), *([k] if keep else [])
-
-    return [outline(check(model, *keys_and_tables(), keep)) for keep in (False, True)]
+def rotating_shards(function, *args):
+    with fx_fusion.config.patch(rotate_shards=True):
+        return function(*args)
 
 
 def run_training():
@@ -306,7 +279,7 @@ def run_training():
     k.requires_grad_()
 
     def loss(k, cos, sin):
-        return by_rank(k, cos, sin, None)[0].square().sum()
+        return rotated(k, cos, sin).square().sum()
 
     with everywhere():
         value, (code, *_) = run_and_get_code(torch.compile(loss, backend="fx_fusion"), k, cos, sin)

@@ -1,5 +1,7 @@
 """Graphs with collectives. Each rank compares its own values with eager's, and reports its code."""
 
+import functools
+
 import gather_cases
 import parallel_cases
 import pytest
@@ -29,6 +31,11 @@ def on_both(ranks):
         return first
 
     return run
+
+
+@pytest.fixture
+def rotating(on_both):
+    return functools.partial(on_both, gather_cases.rotating_shards)
 
 
 def test_ulysses_in_the_blocks_of_wan(on_both):
@@ -81,61 +88,56 @@ def test_collectives_keep_their_order_beside_a_rank_that_does_not_fuse(ranks):
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_keys_are_rotated_before_they_are_gathered(on_both, dynamic):
-    assert on_both(gather_cases.run_attention, dynamic) == ["norm_rope", "gather", "gather"]
+def test_keys_are_rotated_before_they_are_gathered(rotating, dynamic):
+    assert rotating(gather_cases.run_attention, dynamic) == ["norm_rope", "gather", "gather"]
 
 
 @pytest.mark.slow
-def test_bfloat16_keys_with_float32_tables(on_both):
-    assert on_both(gather_cases.run_in_bfloat16) == ROTATES_FIRST
+def test_bfloat16_keys_with_float32_tables(rotating):
+    assert rotating(gather_cases.run_in_bfloat16) == ROTATES_FIRST
 
 
 def test_a_rank_with_a_cold_cache_agrees_with_a_warm_one(ranks):
     code = ["norm_rope", "gather", "gather"]
-    assert ranks.run(gather_cases.run_with_one_cold_cache) == [(code, 1), (code, 0)]
+    assert ranks.run(gather_cases.rotating_shards, gather_cases.run_with_one_cold_cache) == [
+        (code, 1),
+        (code, 0),
+    ]
 
 
-def test_each_spelling_of_the_gather_and_the_rotation(on_both):
-    found = on_both(gather_cases.run_together, gather_cases.MOVABLE)
+def test_each_spelling_of_the_gather_and_the_rotation(rotating):
+    found = rotating(gather_cases.run_together, gather_cases.MOVABLE)
     assert found.count("gather") == len(gather_cases.MOVABLE) + 2  # two of them rotate twice
 
 
-def test_the_dynamic_size_of_a_gathered_table_is_still_known(on_both):
-    assert on_both(gather_cases.run_with_the_size_of_a_table) == ROTATES_FIRST
+def test_the_dynamic_size_of_a_gathered_table_is_still_known(rotating):
+    assert rotating(gather_cases.run_with_the_size_of_a_table) == ROTATES_FIRST
 
 
-def test_gathers_that_are_needed_stay(on_both):
-    found = on_both(gather_cases.run_together, gather_cases.FIXED)
+def test_gathers_that_are_needed_stay(rotating):
+    found = rotating(gather_cases.run_together, gather_cases.FIXED)
     assert found.count("gather") == 3 * len(gather_cases.FIXED)
 
 
 @pytest.mark.slow
-def test_dtensors_that_are_made_whole(on_both):
-    assert on_both(gather_cases.run_dtensors) == ROTATES_FIRST
+def test_dtensors_that_are_made_whole(rotating):
+    assert rotating(gather_cases.run_dtensors) == ROTATES_FIRST
 
 
 @pytest.mark.slow
 def test_strides_may_differ_between_ranks(ranks):
-    for found in ranks.run(gather_cases.run_with_a_quirk, "other strides"):
+    for found in ranks.run(gather_cases.rotating_shards, gather_cases.run_with_other_strides):
         assert [step.rstrip("_") for step in found] == ROTATES_FIRST
 
 
-@pytest.mark.parametrize("quirk", ["another reader", "another rotation", "another config"])
-def test_one_rank_that_differs_keeps_the_gathers_on_all(ranks, quirk):
-    assert [found.count("gather") for found in ranks.run(gather_cases.run_in_dissent, quirk)] == [
-        3,
-        3,
-    ]
+def test_collectives_stay_as_they_are_by_default(on_both):
+    assert on_both(gather_cases.run_plainly) == GATHERS_FIRST
 
 
-def test_a_rank_that_recompiles_alone_keeps_to_the_vote_or_raises(ranks):
-    assert ranks.run(gather_cases.run_with_a_lone_recompile) == [0, 1]
-
-
-def test_ranks_may_return_to_their_gathers_together(on_both):
-    assert on_both(gather_cases.run_with_a_joint_recompile) == [ROTATES_FIRST, GATHERS_FIRST]
+def test_options_hold_the_flag_too(rotating):
+    assert rotating(gather_cases.run_with_options) == ROTATES_FIRST
 
 
 @pytest.mark.slow
-def test_training_keeps_its_gathers_and_has_eager_gradients(on_both):
-    assert on_both(gather_cases.run_training).count("gather") == 3
+def test_training_keeps_its_gathers_and_has_eager_gradients(rotating):
+    assert rotating(gather_cases.run_training).count("gather") == 3

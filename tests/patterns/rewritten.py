@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fx_fusion._compiler.fuse import apply
 from fx_fusion._config import current_settings
 from fx_fusion.patterns import nodes
-from fx_fusion.patterns.recognise import recognise
 
 
 class _HookDone(BaseException):
@@ -64,7 +63,7 @@ def rewritten(function, *args, dynamic=False, fullgraph=True, **kwargs):
     def inner_compile(module, inputs, **context):
         def hook(graph):
             result.before, result.after = copy.deepcopy(graph), graph
-            result.rows += [each.row for each in apply(graph, recognise(graph), current_settings())]
+            result.rows += [each.row for each in apply(graph, current_settings(), {})]
             graph.lint()
             if graph is module.graph:  # and not the body of a higher-order op
                 raise _HookDone

@@ -1,0 +1,113 @@
+"""An error of ours costs the user a graph's fusions, and never the compilation.
+
+The backend starts over with stock Inductor, which also covers an error that our rewrite causes
+later on. Where nothing of ours surrounds the compilation, as with `options()` or a backward graph,
+the pass puts the graph back as it found it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node, map_arg
+
+from fx_fusion._compiler import inductor
+from fx_fusion._compiler.report import place_of
+
+
+@dataclass
+class _Attempt:
+    """`suspect` says why a failure of this compilation may be ours."""
+
+    suspect: str | None = None
+
+
+_attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
+
+
+def first_ours(ours: Callable[[], Any], stock: Callable[[], Any]) -> Any:
+    token = _attempt.set(attempt := _Attempt())
+    try:
+        return ours()
+    except Exception as error:
+        if attempt.suspect is None:
+            raise
+        failure = f"{attempt.suspect}: {_described(error)}"
+    finally:
+        _attempt.reset(token)
+    compiled = stock()  # if this fails too, its error is the one that the user needs
+    _warn(failure)
+    return compiled
+
+
+def note_rewrite(place: str) -> None:
+    if attempt := _attempt.get():
+        attempt.suspect = attempt.suspect or f"after it rewrote {place}"
+
+
+@contextlib.contextmanager
+def under(graph: Graph, *, strict: bool) -> Iterator[None]:
+    """Surrounds one pass over `graph`."""
+    attempt = _attempt.get()
+    restore = None if strict or attempt else _checkpoint(graph)
+    try:
+        yield
+    except Exception as error:
+        if restore:
+            failure = f"at {_place(error)}: {_described(error)}"
+            restore()
+            return _warn(failure)
+        if attempt:
+            attempt.suspect = f"at {_place(error)}"
+        raise
+    finally:
+        if attempt and strict:
+            attempt.suspect = None
+
+
+def _checkpoint(graph: Graph) -> Callable[[], None]:
+    saved = [(node, node.target, node.args, node.kwargs, node.meta.copy()) for node in graph.nodes]
+
+    def restore() -> None:
+        output, restored = graph.output_node(), dict[Node, Node]()
+        for old, target, args, kwargs, meta in saved:
+            node = graph.create_node(old.op, target) if inductor.is_erased(old) else old
+            node.target, node.meta, restored[old] = target, meta, node
+            node.args, node.kwargs = map_arg((args, kwargs), restored.__getitem__)
+            if node is not output:
+                output.prepend(node)
+        kept = set(restored.values())
+        added = [node for node in graph.nodes if node not in kept]
+        for node in added:
+            node.args, node.kwargs = (), {}
+        for node in added:
+            graph.erase_node(node)
+
+    return restore
+
+
+def _place(error: Exception) -> str:
+    """The place in the model of the innermost node that the failed code had in hand."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        for each in frame.f_locals.values():
+            if isinstance(each, Node) and each.meta.get("stack_trace"):
+                return place_of(each)
+    return "no one site"
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _warn(failure: str) -> None:
+    warnings.warn(
+        f"fx_fusion failed, and leaves this graph to Inductor. It failed {failure}\n"
+        "Please report this as a bug; fx_fusion.config.strict = True shows the traceback.",
+        stacklevel=2,
+    )

@@ -1,0 +1,119 @@
+"""Graphs that are unusual but valid: each is fused or declined, and has eager's values."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import (
+    BATCH,
+    HEAD,
+    TOKENS,
+    WIDTH,
+    assert_close,
+    attend,
+    check,
+    heads,
+    modulate,
+    norm_rope,
+    projection,
+    rms_norm,
+    tables,
+)
+from harness import DEVICES, everywhere, relative_error, run_compiled
+
+import fx_fusion
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+
+def modulation(device):
+    return [torch.randn(BATCH, count, WIDTH, device=device) for count in (TOKENS, 1, 1)]
+
+
+def test_tokens_chosen_by_a_mask(device):
+    def model(x, scale, shift, keep, weight, cos, sin):
+        kept = keep.nonzero()[:, 0]
+        x = x[:, kept]
+        x = x + shift * F.linear(modulate(x, scale, shift), weight, weight[0])
+        q = heads(F.linear(modulate(x, shift, scale), weight, weight[0]))
+        return x, norm_rope(q, cos[kept], sin[kept]).sum(-1)
+
+    rest = projection(device), *tables(device)
+    masks = torch.tensor([[1, 0, 1, 1, 0, 1], [0, 0, 1, 0, 0, 0], [0] * 6], device=device).bool()
+    ops = check(model, *modulation(device), masks[0], *rest, fullgraph=True).ops
+    assert [op.rstrip("_") for op in ops] == ["adaln", "adaln", "norm_rope"]
+    compiled = torch.compile(model, backend="fx_fusion", fullgraph=True)
+    with everywhere(), torch.no_grad():
+        for keep in masks:
+            args = *modulation(device), keep.clone(), *rest
+            assert_close(compiled(*args), model(*args))
+
+
+def test_a_token_count_read_from_a_tensor(device):
+    def model(x, scale, shift, count):
+        tokens = count.item()
+        torch._check(tokens >= 0)
+        torch._check(tokens <= x.shape[1])
+        return modulate(x[:, :tokens], scale, shift), modulate(x, shift, scale)[:, tokens:] * 2
+
+    assert "adaln" in check(model, *modulation(device), torch.tensor(4), fullgraph=True).ops
+
+
+def test_numbers_and_integers_where_floats_are_usual(device):
+    def model(x, scale, shift):
+        y, whole = x.clone(), (x * 8).long()
+        y[:, :2].copy_(0)
+        squares = (x * x).sum(-1, keepdim=True, dtype=torch.int64)
+        return (
+            modulate(y + x, scale, shift),
+            x * torch.rsqrt(squares + 1.0) * (1 + scale),
+            x / (2 * squares).clamp_min(1),
+            rms_norm(whole.float()) * (1 + scale.int()) + shift,
+            modulate((whole + whole).clamp(-3, 3) + x, scale > 0, shift),
+        )
+
+    assert check(model, *modulation(device)).ops
+
+
+def test_a_norm_in_float64_keeps_its_precision(device):
+    def model(x, scale, shift, cos, sin):
+        normed = F.layer_norm(x.double(), (WIDTH,)).float()
+        q = F.layer_norm(heads(x).double(), (HEAD,)).float()
+        return normed * (1 + scale) + shift, q * cos + q.roll(HEAD // 2, -1) * sin
+
+    x, *rest = *modulation(device), *tables(device)
+    assert check(model, x + 1e6, *rest).ops == []
+    assert ["float64" in row.reason for row in fx_fusion.explain(model, x, *rest).sites] == [
+        True
+    ] * 2
+
+
+def test_a_partial_sum_that_would_overflow_in_float16(device):
+    def model(q, mlp, weight):
+        return F.linear(torch.cat([attend(q, q, q), mlp], -1), weight)
+
+    weight = torch.tensor([50.0, -40.0]).repeat_interleave(16).repeat(8, 1).to(device).half()
+    mlp = weight.new_full((1, 4, 16), 100.0)
+    args, want = (mlp.view(1, 4, 2, 8).clone(), mlp, weight), weight.new_full((1, 4, 8), 16000.0)
+    assert relative_error(run_compiled(model, *args).output, want) < 1e-3
+    stored_call = torch.ops.fx_fusion.linear_cat(None, [mlp[0], mlp[0]], weight.T)
+    assert relative_error(stored_call, want[0]) < 1e-3
+
+
+def test_a_concatenation_does_not_see_a_later_write(device):
+    def model(q, mlp, weight):
+        joined = torch.cat([attend(q, q, q), mlp], -1)
+        mlp.zero_()
+        return joined @ weight
+
+    x = modulation(device)[0]
+    assert check(model, heads(x.clone()), x, projection(device, 2).T).output.abs().max() > 0
+
+
+def test_a_linear_layer_with_no_input_channels(device):
+    def model(x, weight, bias):
+        return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+    x, weight, bias = (torch.randn(s, device=device).bfloat16() for s in ((6, 0), (16, 0), (16,)))
+    want = F.gelu(bias, approximate="tanh").expand(6, 16)
+    torch.testing.assert_close(run_compiled(model, x, weight, bias).output, want)
+    torch.testing.assert_close(torch.ops.fx_fusion.linear_gelu(bias, x, weight.T), want)
