@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -15,7 +16,7 @@ from fx_fusion.patterns import nodes
 from fx_fusion.patterns._torch import argument
 from fx_fusion.patterns.index import Axis, Cut, Index, Unproved, flatten
 from fx_fusion.patterns.nodes import aten, op, prims
-from fx_fusion.patterns.sizes import Size, as_size, at_most, product
+from fx_fusion.patterns.sizes import Size, as_size, at_most, product, remembered
 
 MOST_JOINS = 8  # a longer series of concatenations, writes or slices is not looked into
 
@@ -266,8 +267,13 @@ def _getitem(element: Element) -> Element:
     dim = _dim(parts, source)
     if op(parts) is aten.unbind:
         return _window(element, source, dim, position)
-    start = sum(as_size(each.shape[dim]) for each in nodes.value(parts)[:position])
-    return _window(element, source, dim, start)
+    return _window(element, source, dim, _split_starts(parts)[position])
+
+
+@remembered
+def _split_starts(split: Node) -> list[Size]:
+    dim = _dim(split, _source(split))
+    return [0, *itertools.accumulate(as_size(each.shape[dim]) for each in nodes.value(split))]
 
 
 def _cut(along: Index, *boundaries: Size) -> Unproved:
@@ -282,17 +288,21 @@ def _cut(along: Index, *boundaries: Size) -> Unproved:
 
 def _cat(element: Element) -> Element:
     node = element.node
-    dim, starts = _dim(node, node), [0]
+    dim, (sources, starts) = _dim(node, node), _cat_parts(node)
     outer, along, inner = element.index.around(nodes.shape(node), dim)
-    for source in argument(node, "tensors"):
-        if nodes.numel(source) == 0:
-            continue
-        if nodes.value(source).is_complex() != nodes.value(node).is_complex():
-            raise Unproved
-        starts.append(starts[-1] + nodes.shape(source)[dim])
-        if along.within(*starts[-2:]):
-            return _at(source, dim, outer, along + -starts[-2], inner)
-    raise _cut(along, *starts)
+    at = bisect.bisect(starts, False, hi=len(sources), key=lambda s: not at_most(s, along.offset))
+    if not at or not along.within(starts[at - 1], starts[at]):
+        raise _cut(along, *starts[at:])
+    if nodes.value(source := sources[at - 1]).is_complex() != nodes.value(node).is_complex():
+        raise Unproved
+    return _at(source, dim, outer, along + -starts[at - 1], inner)
+
+
+@remembered
+def _cat_parts(cat: Node) -> tuple[list[Node], list[Size]]:
+    """Those that are not empty, and where each starts and the last one stops."""
+    sources = [each for each in argument(cat, "tensors") if nodes.numel(each) != 0]
+    return sources, [0, *itertools.accumulate(nodes.shape(x)[_dim(cat, cat)] for x in sources)]
 
 
 def _scatter(element: Element) -> Element:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from fx_fusion.patterns._torch import schema
-from fx_fusion.patterns.sizes import Size, as_size, product
+from fx_fusion.patterns.sizes import Size, as_size, product, remembered
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -46,6 +46,7 @@ def is_tensor(node: object) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
 
 
+@remembered
 def shape(node: Node) -> tuple[Size, ...]:
     """A complex tensor counts as a real one with a last dimension of 2."""
     tensor = value(node)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -18,6 +18,8 @@ from fx_fusion.patterns._torch import example_sizes, expression, holds_staticall
 # An int, or an expanded sympy expression. Unlike SymInts, these compare without adding guards.
 Size: TypeAlias = Any
 
+R = TypeVar("R")
+_remembered: ContextVar[dict[Any, Any] | None] = ContextVar("remembered", default=None)
 _assumed: ContextVar[dict[Size, Size] | None] = ContextVar("assumed", default=None)
 
 
@@ -36,12 +38,31 @@ def as_size(value: Any) -> Size:
 
 @contextlib.contextmanager
 def assuming(symbols: Iterable[Size]) -> Iterator[None]:
-    """Reads these symbols as their values in the call being compiled, and adds no guard."""
-    token = _assumed.set({symbol: example_sizes()[symbol] for symbol in symbols})
+    """Reads these symbols as their values in the call being compiled, and adds no guard.
+
+    The graph must not change meanwhile, as its sizes are remembered.
+    """
+    assumed = _assumed.set({symbol: example_sizes()[symbol] for symbol in symbols})
+    remembered = _remembered.set({})
     try:
         yield
     finally:
-        _assumed.reset(token)
+        _assumed.reset(assumed)
+        _remembered.reset(remembered)
+
+
+def remembered(question: Callable[[Node], R]) -> Callable[[Node], R]:
+    """Within `assuming`, asks only once for each node."""
+
+    @functools.wraps(question)
+    def ask(node: Node) -> R:
+        if (answers := _remembered.get()) is None:
+            return question(node)
+        if (answer := answers.get(key := (question, node))) is None:
+            answer = answers[key] = question(node)
+        return answer
+
+    return ask
 
 
 def times(first: Size, second: Size) -> Size:
