@@ -45,7 +45,7 @@ def build(fn: Callable[..., Any], variant: str, device: str, *args: Any, **kwarg
     compiled = torch.compile(fn, dynamic=False, options=options(variant, device))
     policy: AbstractContextManager[Any] = nullcontext()
     if variant == "forced":
-        policy = mock.patch("fx_fusion._compiler.policy.why_not_worthwhile", return_value=None)
+        policy = mock.patch("fx_fusion._compiler.decide.why_slower", return_value=None)
     with policy, mock.patch(RUN_TRITON, lambda *args, **kwargs: None):
         compiled(*args, **kwargs)
     return compiled

@@ -7,7 +7,8 @@ Importing this package defines the ops in `torch.ops.fx_fusion`, and changes no 
 
 import os as _os
 
-from fx_fusion import ops
+from fx_fusion import _config, ops
+from fx_fusion._compiler.compilation import join_plain_compile as _join_plain_compile
 from fx_fusion._compiler.explain import explain
 from fx_fusion._compiler.inplace import inplace_map, register_inplace
 from fx_fusion._compiler.passes import options
@@ -15,5 +16,6 @@ from fx_fusion._config import config
 
 __all__ = ["config", "explain", "inplace_map", "ops", "options", "register_inplace"]
 
+_config.on_enabled[:] = [_join_plain_compile]
 if _os.environ.get("FX_FUSION") == "1":
     config.enabled = True

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from fx_fusion._fusions import FUSIONS
+
 _DEVICES = ("cuda", "cpu")
+on_enabled: list[Callable[[bool], None]] = []  # each is told when that flag is set
 
 
 @dataclass(frozen=True)
 class Settings:
     """The flags that shape one compilation."""
 
-    norm_rope: bool = True
-    adaln: bool = True
-    linear_gelu: bool = True
-    concat: bool = True
-    inplace: bool = True
-    rotate_shards: bool = False
-    strict: bool = False
-    devices: tuple[str, ...] = ("cuda",)
+    off: tuple[str, ...]  # the flags of the fusions that are turned off
+    inplace: bool
+    rotate_shards: bool
+    strict: bool
+    devices: tuple[str, ...] | None  # None for any, as in a report
 
 
 class Config:
@@ -29,10 +29,7 @@ class Config:
 
     Attributes:
         enabled: whether plain `torch.compile(model)` fuses too, in every thread.
-        norm_rope: whether to fuse QK norm and RoPE.
-        adaln: whether to fuse AdaLN and the residual sum in front of it.
-        linear_gelu: whether to fold a tanh GELU into its matmul.
-        concat: whether matmuls write and read the parts of a concatenation directly.
+        norm_rope, adaln, ...: one for each fusion, which says whether it is made.
         inplace: whether ops may overwrite an input that nothing else needs.
         rotate_shards: whether to rotate keys before their all-gather, which changes collectives.
             It is your word that all ranks run the same program.
@@ -41,29 +38,24 @@ class Config:
     """
 
     enabled: bool
-    norm_rope: bool
-    adaln: bool
-    linear_gelu: bool
-    concat: bool
     inplace: bool
     rotate_shards: bool
     strict: bool
     devices: tuple[str, ...]
 
-    def __init__(self) -> None:
-        vars(self).update(vars(Settings()), enabled=False)
+    def __getattr__(self, name: str) -> Any:
+        return _default(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self)[name] = _checked(name, value)
-        if name == "enabled" and value:
-            from fx_fusion._compiler.compilation import (
-                join_plain_compile,
-            )  # which imports this module
+        for listener in on_enabled if name == "enabled" else ():
+            listener(value)
 
-            join_plain_compile()
+    def __dir__(self) -> list[str]:
+        return [*_defaults(), "patch"]
 
     def __repr__(self) -> str:
-        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _FLAGS)})"
+        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in _defaults())})"
 
     @contextlib.contextmanager
     def patch(self, **flags: Any) -> Iterator[None]:
@@ -80,12 +72,24 @@ class Config:
 
 
 def current_settings() -> Settings:
-    return Settings(**{field.name: getattr(config, field.name) for field in fields(Settings)})
+    off = tuple(each.flag for each in FUSIONS if not getattr(config, each.flag))
+    return Settings(off, config.inplace, config.rotate_shards, config.strict, config.devices)
+
+
+def _defaults() -> dict[str, Any]:
+    fusions = {each.flag: True for each in FUSIONS}
+    others = {"inplace": True, "rotate_shards": False, "strict": False, "devices": ("cuda",)}
+    return {"enabled": False, **fusions, **others}
+
+
+def _default(name: str) -> Any:
+    if name not in (defaults := _defaults()):
+        raise AttributeError(f"fx_fusion.config: expected one of {tuple(defaults)}, got {name!r}")
+    return defaults[name]
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name not in _FLAGS:
-        raise AttributeError(f"fx_fusion.config: expected one of {_FLAGS}, got {name!r}")
+    _default(name)
     if name != "devices":
         if not isinstance(value, bool):
             raise TypeError(f"fx_fusion.config.{name}: expected a bool, got {value!r}")
@@ -97,5 +101,4 @@ def _checked(name: str, value: Any) -> Any:
     return tuple(value)
 
 
-_FLAGS = ("enabled", *(field.name for field in fields(Settings)))
 config = Config()

@@ -44,4 +44,4 @@ def _fresh_torch():
 @pytest.fixture
 def whether_or_not_it_pays(monkeypatch):
     """Fuses all that is recognised, so that a test sees the values of each rewrite."""
-    monkeypatch.setattr("fx_fusion._compiler.policy.why_not_worthwhile", lambda *site: None)
+    monkeypatch.setattr("fx_fusion._compiler.decide.why_slower", lambda *site: None)

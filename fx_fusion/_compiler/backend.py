@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fx_fusion._compiler import inductor, passes
+from fx_fusion._compiler import passes
 from fx_fusion._compiler.compilation import compile_fused
 from fx_fusion._config import current_settings
+from fx_fusion._inductor import wrappers
 
 Options = Mapping[str, Any] | None
 
@@ -31,19 +32,19 @@ class Backend:
         config_patches: Options = None,
         **naming: Any,
     ) -> Any:
-        given = inductor.checked_options(mode, options) | dict(config_patches or {})
-        stock = functools.partial(inductor.compile_graph, module, inputs, **naming)
-        return inductor.for_saving(compile_fused(inputs, given, stock))
+        given = wrappers.checked_options(mode, options) | dict(config_patches or {})
+        stock = functools.partial(wrappers.compile_graph, module, inputs, **naming)
+        return wrappers.for_saving(compile_fused(inputs, given, stock))
 
     def get_compiler_config(
         self, *, mode: str | None = None, options: Options = None, **_: Any
     ) -> dict[str, Any]:
-        given = inductor.checked_options(mode, options)
-        return inductor.config_with(given | passes.hooks(current_settings(), given))
+        given = wrappers.checked_options(mode, options)
+        return wrappers.config_with(given | passes.hooks(current_settings(), given))
 
     def reset(self) -> None:
         if torch.cuda.is_initialized():
-            inductor.reset_cuda_graphs()
+            wrappers.reset_cuda_graphs()
 
     def __reduce__(self) -> str:
         """A copy is this very object, so that copies of a compiled module share its code."""
@@ -51,4 +52,4 @@ class Backend:
 
 
 backend = Backend()
-inductor.pass_all_on_to(backend)
+wrappers.pass_all_on_to(backend)

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fx_fusion._compiler import inductor, passes, policy, safety_net
+from fx_fusion._compiler import devices, passes, safety_net
 from fx_fusion._config import config, current_settings
+from fx_fusion._inductor import wrappers
 
 Options = dict[str, Any]
 Compile = Callable[[Options], Any]
+_patch = contextlib.ExitStack()
 
 
 def compile_fused(inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
     """`stock` compiles the graph of `inputs` with the options that it is given."""
     settings = current_settings()
     # The passes warn too, but do not run on a cache hit.
-    policy.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
+    devices.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
     return safety_net.first_ours(
         lambda: stock(given | passes.hooks(settings, given)),
         lambda: stock(given | passes.without_ours(given)),
     )
 
 
-@functools.cache
-def join_plain_compile() -> None:
-    """From now on, `backend="inductor"` gets our passes whenever `config.enabled` is set.
+def join_plain_compile(enabled: bool) -> None:
+    """Gives `backend="inductor"` our passes, or takes them away again.
 
     Inductor's global config would not do: it is kept for each thread, and whoever sets a pass
     there or in `options` replaces ours.
@@ -37,4 +38,6 @@ def join_plain_compile() -> None:
     def handle(inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
         return compile_fused(inputs, given, stock) if config.enabled else stock(given)
 
-    inductor.intercept(handle)
+    _patch.close()
+    if enabled:
+        _patch.enter_context(wrappers.intercepting(handle))

@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 
-from fx_fusion._compiler import inductor
-from fx_fusion._compiler.fuse import Outcome, apply
-from fx_fusion._compiler.inplace import go_in_place
-from fx_fusion._compiler.passes import POST, PRE
+from fx_fusion._compiler.passes import hooks
+from fx_fusion._compiler.pipeline import Outcome
 from fx_fusion._compiler.report import Report, Row
 from fx_fusion._config import current_settings
+from fx_fusion._inductor import dry_run
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -43,7 +42,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
         return run
 
-    inductor.run_once(backend, _call, model, args, kwargs)
+    dry_run.run_once(backend, _call, model, args, kwargs)
     return Report(tuple(rows))
 
 
@@ -60,15 +59,7 @@ def _running_module(paths: Mapping[int, str]) -> str:
 
 
 def _rows(module: GraphModule, inputs: Sequence[Any]) -> list[Row]:
-    settings = current_settings()
     outcomes: list[Outcome] = []
-    in_place: set[Node] = set()
-
-    def pre(graph: Graph) -> None:
-        outcomes.extend(apply(graph, settings, {}))
-
-    def post(graph: Graph) -> None:
-        in_place.update(go_in_place(graph, settings, any_device=True))
-
-    inductor.run_passes_only(module, inputs, {PRE: pre, POST: post})
-    return [replace(each.row, in_place=each.call in in_place) for each in outcomes]
+    settings = replace(current_settings(), devices=None, strict=False)
+    dry_run.run_passes_only(module, inputs, hooks(settings, {}, outcomes.extend))
+    return [each.row for each in outcomes]

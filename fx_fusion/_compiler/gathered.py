@@ -8,13 +8,14 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import argument
-from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.index import Index, flatten, frame
-from fx_fusion.patterns.nodes import aten, op
-from fx_fusion.patterns.sizes import Size, product, quotient, times
-from fx_fusion.patterns.views import Op, View
+from fx_fusion.patterns.algebra.elements import Element
+from fx_fusion.patterns.algebra.index import Index, flatten, frame
+from fx_fusion.patterns.algebra.trails import follow
+from fx_fusion.patterns.algebra.views import Op, View
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import argument
+from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.sizes import Size, product, quotient, times
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,6 @@ class Gathered:
     @property
     def group(self) -> Any:
         return argument(self.gather, "group_name")
-
-
-def is_collective(node: Node) -> bool:
-    namespace = getattr(node.target, "namespace", "")
-    return "c10d" in namespace or namespace in ("_dtensor", "symm_mem")
 
 
 def find_gathered(graph: Graph) -> Iterator[Gathered]:

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion import _library
-from fx_fusion._compiler import inductor
-from fx_fusion._compiler.builder import refresh_views
-from fx_fusion._compiler.inductor import OpOverload, OpOverloadPacket
 from fx_fusion._compiler.ownership import Ownership
 from fx_fusion._config import Settings
-from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import schema_of
+from fx_fusion._fusions import FUSIONS
+from fx_fusion._fusions.builder import refresh_views
+from fx_fusion._inductor import graphs, lowering
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import schema_of
 
-_TWINS: dict[OpOverload, OpOverload] = {}
+_REGISTERED: dict[graphs.OpOverload, graphs.OpOverload] = {}
 
 
-def inplace_map() -> Mapping[OpOverload, OpOverload]:
+def inplace_map() -> Mapping[graphs.OpOverload, graphs.OpOverload]:
     """Each functional op with its in-place twin, read-only."""
-    return MappingProxyType(_TWINS)
+    return MappingProxyType(ChainMap(_REGISTERED, *(dict(each.twins) for each in FUSIONS)))
 
 
 def register_inplace(functional: Any, inplace: Any) -> None:
@@ -43,44 +43,40 @@ def register_inplace(functional: Any, inplace: Any) -> None:
         raise ValueError(f"inplace: expected {expected}, got {twin_schema}")
     if _signature(op) != _signature(twin) or any(each.kwarg_only for each in written):
         raise ValueError(f"inplace: expected the arguments of {schema}, got {twin_schema}")
-    _TWINS[op] = twin
+    _REGISTERED[op] = twin
 
 
-def go_in_place(graph: Graph, settings: Settings, *, any_device: bool = False) -> list[Node]:
-    """Returns the nodes that were swapped."""
-    calls = [node for node in graph.nodes if node.target in _TWINS]
-    if not (calls and settings.inplace):
-        return []
-    ownership, swapped = Ownership(graph, _TWINS), []
+def go_in_place(graph: Graph, settings: Settings) -> None:
+    twins = dict(inplace_map())
+    calls = [node for node in graph.nodes if node.target in twins]
+    if not calls:
+        return
+    ownership = Ownership(graph, twins)
     for call in calls:
-        twin = _TWINS[call.target]
+        twin = twins[call.target]
         written = _overwritten(call, twin)
-        if not written or not (any_device or _device_type(written[0]) in settings.devices):
-            continue
-        if ownership.may_overwrite(call, written):
+        if written and _is_wanted(written[0], settings) and ownership.may_overwrite(call, written):
             is_list = not nodes.is_tensor(call)
-            call.target = target = inductor.in_place_target(twin, _written(twin), is_list)
-            call.meta["val"] = inductor.run_fake(target.infer, *call.args, **call.kwargs)
+            call.target = target = lowering.in_place_target(twin, _written(twin), is_list)
+            call.meta["val"] = graphs.run_fake(target.infer, *call.args, **call.kwargs)
             refresh_views(call)
-            swapped.append(call)
-    return swapped
 
 
-def _overwritten(call: Node, twin: OpOverload) -> list[Node]:
+def _overwritten(call: Node, twin: graphs.OpOverload) -> list[Node]:
     """What `twin` would write in place of `call`. Nothing, if it could not give all the results."""
     if max(_written(twin)) >= len(call.args):
         return []
-    written = inductor.tree_leaves([call.args[at] for at in _written(twin)])
-    rest = len(inductor.tree_leaves(nodes.value(call))) - len(written)
+    written = graphs.tree_leaves([call.args[at] for at in _written(twin)])
+    rest = len(graphs.tree_leaves(nodes.value(call))) - len(written)
     gives_all = rest >= 0 if schema_of(twin).returns else rest == 0
     return written if gives_all and all(map(nodes.is_tensor, written)) else []
 
 
-def _device_type(node: Node) -> str:
-    return nodes.value(node).device.type
+def _is_wanted(node: Node, settings: Settings) -> bool:
+    return settings.devices is None or nodes.value(node).device.type in settings.devices
 
 
-def _signature(op: OpOverload) -> list[tuple[Any, ...]]:
+def _signature(op: graphs.OpOverload) -> list[tuple[Any, ...]]:
     """Keywords are passed on by name, and Inductor leaves out an argument at its default."""
     return [
         (str(each.type), each.kwarg_only and each.name, each.default_value)
@@ -88,19 +84,15 @@ def _signature(op: OpOverload) -> list[tuple[Any, ...]]:
     ]
 
 
-def _overload(name: str, op: Any) -> OpOverload:
-    op = inductor.overload_of(op)
-    if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
+def _overload(name: str, op: Any) -> graphs.OpOverload:
+    op = graphs.overload_of(op)
+    if isinstance(op, graphs.OpOverloadPacket) and op.overloads() == ["default"]:
         op = op.default
-    if not isinstance(op, OpOverload):
+    if not isinstance(op, graphs.OpOverload):
         raise TypeError(f"{name}: expected an op such as torch.ops.my.op.default, got {op!r}")
     return op
 
 
-def _written(twin: OpOverload) -> tuple[int, ...]:
+def _written(twin: graphs.OpOverload) -> tuple[int, ...]:
     arguments = enumerate(schema_of(twin).arguments)
     return tuple(at for at, each in arguments if each.alias_info and each.alias_info.is_write)
-
-
-register_inplace(_library.norm_rope.functional, _library.norm_rope.in_place)
-register_inplace(_library.adaln.functional, _library.adaln.in_place)

@@ -15,23 +15,28 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fx_fusion import _library
-from fx_fusion._compiler import inductor
-from fx_fusion._compiler.gathered import is_collective
-from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import storage_id
-from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.index import Index, Unproved, frame
-from fx_fusion.patterns.nodes import aten, op, prims
-from fx_fusion.patterns.readers import MATMULS, has_its_own_layout, rigid_nodes, takes_any_strides
-from fx_fusion.patterns.sizes import as_size, at_most, product
+from fx_fusion._inductor import graphs
+from fx_fusion._inductor.lowering import is_in_place
+from fx_fusion.patterns.algebra.elements import Element
+from fx_fusion.patterns.algebra.index import Index, frame
+from fx_fusion.patterns.algebra.trails import follow
+from fx_fusion.patterns.algebra.unproved import Unproved
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import storage_id
+from fx_fusion.patterns.graph.nodes import aten, op, prims
+from fx_fusion.patterns.graph.readers import (
+    MATMULS,
+    has_its_own_layout,
+    rigid_nodes,
+    takes_any_strides,
+)
+from fx_fusion.patterns.graph.sizes import as_size, at_most, product
 
 # Ops that Inductor gives a buffer of their own. Others, such as index_put or a collective's wait,
 # can end up as their input.
 _ALLOCATES = {
     *MATMULS, aten.convolution,
     aten.add, aten.sub, aten.mul, aten.div, aten.clone, prims.convert_element_type,
-    _library.linear.linear_cat.overloadpacket, _library.linear.linear_gelu.overloadpacket,
 }  # fmt: skip
 _PARTITIONS = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, operator.getitem}
 _VIEWS = {*_PARTITIONS, *nodes.COMPLEX_VIEWS, aten.expand}
@@ -50,7 +55,7 @@ class Ownership:
         self._varying = set(nodes.ancestors(inputs, nodes.readers))
         self._bases: dict[Node, Node] = {}  # what each node is a view of, or the node itself
         self._reads: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)  # of each base
-        needed = _needed(graph)
+        needed = nodes.needed(graph, {})  # a site's old nodes may stay for their shapes alone
         for node in graph.nodes:
             self._bases[node] = self._bases[node.all_input_nodes[0]] if _is_view(node) else node
             if node in needed and nodes.reads_values(node) and not _is_view(node):
@@ -59,7 +64,7 @@ class Ownership:
 
     def may_overwrite(self, call: Node, written: Sequence[Node]) -> bool:
         """Whether `written` may hold the first results of `call`."""
-        results = inductor.tree_leaves(nodes.value(call))
+        results = graphs.tree_leaves(nodes.value(call))
         return all(
             self._owns(call, x) and self._may_hold(x, results[number], _holders(call, number))
             for number, x in enumerate(written)
@@ -82,14 +87,14 @@ class Ownership:
             if len(_holders(call, base.args[1])) > 1:
                 return False
             base = call
-        is_new = base.target in self._functional or hasattr(base.target, "twin")
-        return is_new or op(base) in _ALLOCATES
+        is_new = base.target in self._functional or is_in_place(base)
+        return is_new or _allocates(base)
 
     def _is_only_read_by(self, cat: Node, part: Node) -> bool:
         base = self._bases[part]
         if base.op == "placeholder":
             return True  # always copied
-        return op(base) in _ALLOCATES and all(reader is cat for reader, _ in self._reads[base])
+        return _allocates(base) and all(reader is cat for reader, _ in self._reads[base])
 
     def _may_hold(self, x: Node, result: Any, holders: Sequence[Node]) -> bool:
         tensor = nodes.value(x)
@@ -100,7 +105,7 @@ class Ownership:
         # An earlier rewrite may yet change the strides of what follows its inputs' layout.
         base = self._bases[x]
         maker = base.all_input_nodes[0] if op(base) is operator.getitem else base
-        is_settled = has_its_own_layout(maker) or hasattr(maker.target, "twin")
+        is_settled = has_its_own_layout(maker) or is_in_place(maker)
         return is_settled or self._rigid.isdisjoint(holders)
 
 
@@ -113,7 +118,7 @@ def _need_no_copy(holders: Sequence[Node], tensor: torch.Tensor) -> bool:
             if user.op == "output" or user.meta.get("unbacked_bindings"):
                 return False
             if _is_view(user):
-                view = inductor.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
+                view = graphs.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
                 if op(user) is aten.reshape and storage_id(view) != storage_id(tensor):
                     return False
                 pending.append((user, view))
@@ -129,10 +134,8 @@ def _arguments(node: Node) -> list[Node]:
     return found
 
 
-def _needed(graph: Graph) -> set[Node]:
-    """The nodes whose values matter. A site's old nodes may stay behind for their shapes alone."""
-    roots = [node for node in graph.nodes if node.is_impure() or node.meta.get("unbacked_bindings")]
-    return set(nodes.ancestors(roots, lambda n: n.all_input_nodes if nodes.reads_values(n) else ()))
+def _allocates(node: Node) -> bool:
+    return op(node) in _ALLOCATES or nodes.namespace(node) == "fx_fusion"
 
 
 def _holders(call: Node, number: Any) -> list[Node]:
@@ -165,7 +168,7 @@ def _is_part_of(x: Node, base: Node) -> bool:
             return False
         source = x.all_input_nodes[0]
         if op(x) is aten.reshape:
-            reshaped = inductor.run_fake(aten.reshape.default, *x.args)
+            reshaped = graphs.run_fake(aten.reshape.default, *x.args)
             if storage_id(reshaped) != storage_id(nodes.value(source)):
                 return False
         x = source
@@ -185,9 +188,11 @@ def _is_alone(call: Node, x: Node, base: Node, reads: Sequence[tuple[Node, Node]
 def _stays_within(reader: Node) -> bool:
     """Whether the reader sees only the view that it is given, and only while it runs."""
     namespace = getattr(reader.target, "namespace", "aten")
-    is_custom = namespace not in ("aten", "prims", "higher_order") and not is_collective(reader)
+    is_custom = namespace not in ("aten", "prims", "higher_order") and not nodes.is_collective(
+        reader
+    )
     is_trusted = is_custom or getattr(reader.target, "__name__", "") in _CUSTOM_KERNELS
-    return is_trusted or takes_any_strides(reader) or hasattr(reader.target, "twin")
+    return is_trusted or takes_any_strides(reader) or is_in_place(reader)
 
 
 def _is_view(node: Node) -> bool:
@@ -230,7 +235,7 @@ def _apart(first: Index, second: Index) -> bool:
 
 def _may_become(user: Node, node: Node) -> bool:
     """Whether Inductor could compute `user` over `node`, as it does an index_put or a scatter."""
-    is_new = torch.Tag.pointwise in getattr(user.target, "tags", ()) or op(user) in _ALLOCATES
+    is_new = torch.Tag.pointwise in getattr(user.target, "tags", ()) or _allocates(user)
     if is_new or not nodes.is_tensor(user) or user.args[:1] != (node,):
         return False
     return _kind(nodes.value(user)) == _kind(nodes.value(node))

@@ -10,25 +10,33 @@ from typing import Any
 from torch.fx import Graph
 
 from fx_fusion import _sources
-from fx_fusion._compiler import inductor, policy, safety_net
-from fx_fusion._compiler.fuse import fuse
-from fx_fusion._compiler.inplace import go_in_place, inplace_map
-from fx_fusion._compiler.rotate_shards import rotate_shards
+from fx_fusion._compiler import devices, pipeline, safety_net
+from fx_fusion._compiler.inplace import inplace_map
 from fx_fusion._config import Settings, current_settings
+from fx_fusion._fusions import FUSIONS
+from fx_fusion._inductor import graphs
 
 PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 
 
+Listener = Callable[[list[pipeline.Outcome]], None]
+
+
+def _ignore(outcomes: list[pipeline.Outcome]) -> None:
+    pass
+
+
 @dataclass(frozen=True)
-class _Pass(inductor.GraphPass):
+class _Pass(graphs.GraphPass):
     """Runs the user's own passes, and then ours. Equal passes let repeated blocks share code."""
 
     settings: Settings
     theirs: tuple[Callable[..., Any], ...] = ()
+    listener: Listener = _ignore
 
     def __call__(self, graph: Graph, **context: Any) -> None:
         for each in self.theirs:
-            inductor.run_pass(each, graph, context)
+            graphs.run_pass(each, graph, context)
         with safety_net.under(graph, strict=self.settings.strict):
             self.run(graph)
 
@@ -41,7 +49,13 @@ class _Pass(inductor.GraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = (self.settings, theirs, twins, policy.environment())
+        state = (
+            self.settings,
+            [each.flag for each in FUSIONS],
+            theirs,
+            twins,
+            devices.environment(),
+        )
         return hashlib.sha256(
             f"{type(self).__name__}{_sources.digest()}{state}".encode()
         ).hexdigest()
@@ -49,16 +63,12 @@ class _Pass(inductor.GraphPass):
 
 class FusePass(_Pass):
     def run(self, graph: Graph) -> None:
-        rotate_shards(graph, self.settings)
-        fuse(graph, self.settings)
+        self.listener(pipeline.fuse(graph, self.settings))
 
 
 class InPlacePass(_Pass):
     def run(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            if getattr(node.target, "namespace", None) == "fx_fusion":
-                inductor.teach_lowering(node.target)
-        go_in_place(graph, self.settings)
+        pipeline.finish(graph, self.settings)
 
 
 def options() -> dict[str, Any]:
@@ -70,11 +80,13 @@ def options() -> dict[str, Any]:
     return hooks(current_settings(), {})
 
 
-def hooks(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
+def hooks(
+    settings: Settings, given: Mapping[str, Any], listener: Listener = _ignore
+) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
     for name, kind in ((PRE, FusePass), (POST, InPlacePass)):
-        present = given.get(name, getattr(inductor.config, name)) or ()
+        present = given.get(name, getattr(graphs.config, name)) or ()
         chosen, theirs = settings, list[Any]()
         for each in present if isinstance(present, list | tuple) else (present,):
             if isinstance(each, _Pass):  # from `options()`
@@ -82,7 +94,7 @@ def hooks(settings: Settings, given: Mapping[str, Any]) -> dict[str, Any]:
                 theirs += each.theirs
             else:
                 theirs.append(each)
-        chained[name] = kind(chosen, tuple(theirs))
+        chained[name] = kind(chosen, tuple(theirs), listener)
     return chained
 
 

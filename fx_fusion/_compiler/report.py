@@ -15,12 +15,12 @@ import torch
 from torch.fx import Node
 
 from fx_fusion._forms import tensors_of
-from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import example_size
-from fx_fusion.patterns.sites import Site, between
-from fx_fusion.patterns.sizes import product
+from fx_fusion._fusions import FUSIONS
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import example_size
+from fx_fusion.patterns.graph.sizes import product
+from fx_fusion.patterns.sites.site import Declined, Site, between
 
-COUNTED = ("norm_rope", "norm_only", "rope_only", "modulate")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
 _TOP = "(top)"
@@ -58,7 +58,8 @@ class Report:
     @property
     def counts(self) -> dict[str, int]:
         """The recognised sites of each kind, fused or not."""
-        return {kind: sum(row.kind == kind for row in self.sites) for kind in COUNTED}
+        counted = [kind for fusion in FUSIONS for kind in fusion.counted]
+        return {kind: sum(row.kind == kind for row in self.sites) for kind in counted}
 
     def to_json(self) -> str:
         sites = [asdict(row) for row in self.sites]
@@ -80,23 +81,25 @@ class Report:
     __repr__ = __str__
 
 
-def rows_of(site: Site) -> list[Row]:
-    """The rows of a site if it is fused. Call this before the rewrite removes its nodes."""
-    saved = 0 if site.declined or not site.parts else _bytes_saved(site)
-    shares = {part: example_size(product(part.shape)) for part in site.parts}
+def rows_of(found: Site[Any] | Declined) -> list[Row]:
+    """Call this before the rewrite removes the nodes of a site."""
+    if isinstance(found, Site) and found.is_second_result:
+        return []
+    saved, reason = (_bytes_saved(found), None) if isinstance(found, Site) else (0, found.reason)
+    shares = [example_size(product(subject.shape)) for subject in found.subjects]
     return [
         Row(
-            _module(part.node),
-            _source(part.node.meta.get("stack_trace")),
-            part.kind,
-            tuple(size if isinstance(size, int) else str(size) for size in part.shape),
-            _dtype_name(site.replaced[-1] if site.outputs else part.node),
-            fused=True,
+            _module(subject.node),
+            _source(subject.node.meta.get("stack_trace")),
+            subject.kind,
+            tuple(size if isinstance(size, int) else str(size) for size in subject.shape),
+            _dtype_name(found.replaced[-1] if found.replaced else subject.node),
+            fused=reason is None,
             in_place=False,
-            bytes_saved=saved * shares[part] // max(1, sum(shares.values())),
-            reason=None,
+            bytes_saved=saved * share // max(1, sum(shares)),
+            reason=reason,
         )
-        for part in site.parts
+        for subject, share in zip(found.subjects, shares, strict=True)
     ]
 
 
@@ -108,7 +111,7 @@ def _dtype_name(node: Node) -> str:
     return str(nodes.dtype(node)).removeprefix("torch.")
 
 
-def _bytes_saved(site: Site) -> int:
+def _bytes_saved(site: Site[Any]) -> int:
     """What the site's ops read and write in eager mode, less what the fused op does."""
 
     def size(node: Node) -> int:

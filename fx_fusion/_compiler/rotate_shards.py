@@ -11,24 +11,27 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion._compiler import inductor, policy
-from fx_fusion._compiler.builder import Builder, refresh_views, substitute
-from fx_fusion._compiler.gathered import Gathered, find_gathered, is_collective, shard_of
+from fx_fusion._compiler import devices
+from fx_fusion._compiler.find import Findings, find
+from fx_fusion._compiler.gathered import Gathered, find_gathered, shard_of
 from fx_fusion._config import Settings
 from fx_fusion._forms import Heads, NormRope, Rotation, map_tensors, tensors_of
-from fx_fusion.patterns import nodes
-from fx_fusion.patterns._torch import pin
-from fx_fusion.patterns.nodes import aten, prims
-from fx_fusion.patterns.readers import rigid_nodes
-from fx_fusion.patterns.recognise import recognise
-from fx_fusion.patterns.simplify import Draft
-from fx_fusion.patterns.sites import Output, Site, between
-from fx_fusion.patterns.sizes import as_size
-from fx_fusion.patterns.views import Op, View, is_row_major
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.norm_rope import NormRopeFusion
+from fx_fusion._inductor import graphs
+from fx_fusion.patterns.algebra.views import Op, View, is_row_major
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten, prims
+from fx_fusion.patterns.graph.readers import rigid_nodes
+from fx_fusion.patterns.sites.draft import Draft
+from fx_fusion.patterns.sites.site import Declined, Output, Site, between
+
+_FUSION = NormRopeFusion()
 
 
 @dataclass(frozen=True)
@@ -43,29 +46,27 @@ class _Move:
 
 
 def rotate_shards(graph: Graph, settings: Settings) -> None:
-    is_wanted = settings.rotate_shards and settings.norm_rope
-    if not is_wanted or inductor.config.emulate_precision_casts:
+    is_wanted = settings.rotate_shards and _FUSION.flag not in settings.off
+    if not is_wanted or graphs.config.emulate_precision_casts:
         return
     sources = {
         each.whole: each
         for each in find_gathered(graph)
-        if not policy.why_unable(_device(each.whole), settings)
+        if not devices.why_unable(_device(each.whole), settings)
     }
     if len(sources) < 2:
         return
-    draft, rigid = Draft(graph, opaque=sources), rigid_nodes(graph)
+    rigid = rigid_nodes(graph)
 
-    def move_of(site: Site) -> _Move | None:
-        move = _move(draft.original(site), sources)
+    def move_of(site: Site[Any] | Declined) -> _Move | None:
+        move = _move(site, sources) if isinstance(site, Site) else None
         return move if move and _can_be_made(graph, move, rigid) else None
 
-    def decide(sites: list[Site]) -> None:
-        for site in sites:
-            site.declined = None if move_of(site) else "it is not moved"
+    def movable(draft: Draft, found: Findings) -> Findings:
+        return [(fusion, site) for fusion, site in found if move_of(draft.original(site))]
 
-    sites, widths = recognise(draft.graph, decide)
-    pin(widths)
-    moves = list(filter(None, map(move_of, sites)))
+    found = find(graph, [_FUSION], movable, opaque=sources)
+    moves = [move for _, site in found if (move := move_of(site))]
     ends = [move.output.node for move in moves]
     tables = dict.fromkeys(table for move in moves for table in move.tables)
     dropped = [table for table in tables if _only_feeds(table.wait, ends)]
@@ -75,8 +76,8 @@ def rotate_shards(graph: Graph, settings: Settings) -> None:
         _drop(graph, dropped)
 
 
-def _move(site: Site, sources: dict[Node, Gathered]) -> _Move | None:
-    if site.declined or not isinstance(site.form, NormRope) or set(site.leaves) - set(sources):
+def _move(site: Site[NormRope[View]], sources: dict[Node, Gathered]) -> _Move | None:
+    if set(site.leaves) - set(sources):
         return None
     (result,), (output,) = site.form.results, site.outputs
     heads, *others = result.pieces
@@ -109,7 +110,7 @@ def _can_be_made(graph: Graph, move: _Move, rigid: set[Node]) -> bool:
         return False
     if end in rigid and not _keeps_strides(move):
         return False
-    is_pinned = any(is_collective(node) or node.is_impure() for node in _late(move))
+    is_pinned = any(nodes.is_collective(node) or node.is_impure() for node in _late(move))
     return not is_pinned and _only_feeds(move.keys.wait, [end])
 
 
@@ -139,7 +140,9 @@ def _late(move: _Move) -> list[Node]:
 def _only_feeds(source: Node, ends: Collection[Node]) -> bool:
     reached = nodes.ancestors([source], lambda node: () if node in ends else nodes.readers(node))
     inner = between(ends, [source])
-    return all(node in inner and not is_collective(node) for node in reached if node is not source)
+    return all(
+        node in inner and not nodes.is_collective(node) for node in reached if node is not source
+    )
 
 
 def _rotate_first(graph: Graph, move: _Move) -> None:
@@ -154,9 +157,7 @@ def _rotate_first(graph: Graph, move: _Move) -> None:
     keys.gather.update_arg(0, dense)
 
     build.anchor = end
-    successor = build.view(keys.whole, (*move.x.ops, *move.output.ops))
-    end.replace_all_uses_with(successor)
-    refresh_views(successor)
+    build.replace(end, build.view(keys.whole, (*move.x.ops, *move.output.ops)))
 
 
 def _rotated(build: Builder, x: Node, rotation: Rotation[Node]) -> Node:
@@ -211,9 +212,7 @@ def _drop(graph: Graph, gathers: list[Gathered]) -> None:
     queries = {user for node in doomed for user in node.users} - doomed
     for query in sorted(queries):
         if query.users:
-            build = Builder(graph)
-            build.anchor = build.origin = query
-            substitute(query, build.argument(as_size(query)))
+            Builder(graph).answer(query)
         graph.erase_node(query)
     for node in sorted(doomed, reverse=True):
         graph.erase_node(node)

@@ -106,7 +106,7 @@ def _check_fields(value: Any) -> None:
     if isinstance(value, tuple):
         for each in value:
             _check_fields(each)
-    for field in fields_of(type(value)) if isinstance(value, Form) else ():
+    for field in fields_of(value) if isinstance(value, Form) else ():
         given = getattr(value, field.name)
         if not _is_a(given, field.type):
             place = f"{type(value).__name__}.{field.name}"

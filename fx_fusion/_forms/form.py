@@ -6,7 +6,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import torch
 
@@ -41,8 +41,12 @@ class Field:
     role: Role = Role.OTHER
 
 
+def fields_of(form: Form) -> tuple[Field, ...]:
+    return _declared(cast(type, type(form)))
+
+
 @functools.cache
-def fields_of(form_type: type) -> tuple[Field, ...]:
+def _declared(form_type: type) -> tuple[Field, ...]:
     return tuple(
         Field(name, *(get_args(hint) if get_origin(hint) is Annotated else (hint,)))
         for name, hint in get_type_hints(form_type, include_extras=True).items()
@@ -54,7 +58,7 @@ def map_tensors(form: Any, convert: Callable[[Any, Field], Any], field: Any = No
     if isinstance(form, tuple):
         return tuple(map_tensors(each, convert, field) for each in form)
     if isinstance(form, Form):
-        fields = fields_of(type(form))
+        fields = fields_of(form)
         return type(form)(*(map_tensors(getattr(form, f.name), convert, f) for f in fields))
     return form if isinstance(form, _PLAIN) else convert(form, field)
 
@@ -65,7 +69,7 @@ def tensors_of(form: Any, *roles: Role, role: Role = Role.OTHER) -> Iterator[Any
         for each in form:
             yield from tensors_of(each, *roles, role=role)
     elif isinstance(form, Form):
-        for field in fields_of(type(form)):
+        for field in fields_of(form):
             yield from tensors_of(getattr(form, field.name), *roles, role=field.role)
     elif not isinstance(form, _PLAIN) and (role in roles or not roles):
         yield form

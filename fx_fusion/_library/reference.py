@@ -35,7 +35,7 @@ def normalise(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
     if norm.kind == "layer":
         x = x - x.mean(dims, keepdim=True)
     if norm.kind == "l2":
-        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(eps)
+        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(x.new_tensor(0) + eps)
     else:
         x = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
     return affine(x * norm.gain, norm.weight, norm.bias)

@@ -41,10 +41,14 @@ class Work:
         # The rows of one norm must lie side by side, with no spare thread between them.
         return _power_of_two(lanes) if self.across else WARP // (WARP // lanes)
 
+    def chunks_for(self, lanes: int) -> int:
+        """The vectors of one row that each of so many threads holds."""
+        return _ceil_div(self.slots, lanes) * self.span
+
     @property
     def loads(self) -> int:
         """The vectors that each of `wanted_lanes` threads would hold."""
-        return _ceil_div(self.slots, self.wanted_lanes) * self.span * self.items
+        return self.chunks_for(self.wanted_lanes) * self.items
 
     @property
     def wanted_team(self) -> int:
@@ -115,7 +119,7 @@ def _tile(work: Work, threads: int) -> Tiling:
         items = _ceil_div(count, groups)
     else:
         groups = _ceil_div(count, items)
-    return Tiling(work, threads, lanes, _ceil_div(work.slots, lanes) * work.span, items, groups)
+    return Tiling(work, threads, lanes, work.chunks_for(lanes), items, groups)
 
 
 def _ceil_div(count: int, size: int) -> int:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import TOKENS, WIDTH, assert_close, attend, check, heads, projection, steps
-from harness import DEVICES
+from harness import DEVICES, run_compiled
 
 import fx_fusion
 
@@ -32,6 +32,16 @@ def test_the_values_of_two_streams_are_written_in_place(device, batch, copies):
     q, text, image = (torch.randn(batch, tokens, WIDTH, device=device) for tokens in (16, 8, 8))
     found = steps(check(model, heads(q), text, image, projection(device)))
     assert ("kernel" in found[: found.index("attention")]) == copies
+
+
+def test_a_concatenation_has_a_row_in_the_report():
+    args = torch.randn(2, TOKENS, WIDTH), projection(parts=3), torch.randn(WIDTH)
+    (fused,) = fx_fusion.explain(single_stream, *args).sites
+    assert (fused.kind, fused.fused) == ("concat", True)
+    halves = [each.half() for each in args]
+    assert "overflow" in fx_fusion.explain(single_stream, *halves).sites[0].reason
+    with fx_fusion.config.patch(strict=True):
+        assert run_compiled(single_stream, *halves).ops == []
 
 
 def test_linear_cat_keeps_its_dtype_under_autocast():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fx_fusion
-from fx_fusion._compiler import gelu_timing
+from fx_fusion._fusions import gelu_timing
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ users, aten = torch.ops.users, torch.ops.aten
 
 @pytest.fixture(autouse=True)
 def _own_map(monkeypatch):
-    monkeypatch.setattr(inplace, "_TWINS", dict(inplace._TWINS))
+    monkeypatch.setattr(inplace, "_REGISTERED", dict(inplace._REGISTERED))
 
 
 def test_the_map_is_read_only_and_holds_our_ops():

@@ -11,11 +11,11 @@ from torch._inductor.utils import run_and_get_code
 import fx_fusion
 
 FAULTS = {
-    "recognising": "fx_fusion.patterns.norms.is_mean",
-    "rewriting": "fx_fusion._compiler.rewrite.refresh_views",
+    "recognising": "fx_fusion.patterns.norm.norms.mean_in",
+    "rewriting": "fx_fusion._fusions.builder.refresh_views",
     "tidying": "fx_fusion._compiler.rewrite.rejoined",
     "going in place": "fx_fusion._compiler.inplace.refresh_views",
-    "lowering": "fx_fusion._compiler.inductor._laid_out",
+    "lowering": "fx_fusion._inductor.lowering._laid_out",
 }
 
 

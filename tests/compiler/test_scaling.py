@@ -8,7 +8,7 @@ from blocks import BATCH, HEAD, WIDTH, attend, heads, modulate, norm_rope
 from harness import everywhere
 
 import fx_fusion
-from fx_fusion._compiler import inductor
+from fx_fusion._inductor import dry_run
 
 
 def writes(x, weight, count):
@@ -64,7 +64,7 @@ def calls_in_our_passes(function, count):
 
     def backend(module, inputs):
         hooks = {name: counted(each) for name, each in fx_fusion.options().items()}
-        inductor.run_passes_only(module, inputs, hooks)
+        dry_run.run_passes_only(module, inputs, hooks)
         return module
 
     torch._dynamo.reset()

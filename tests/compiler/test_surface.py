@@ -14,7 +14,8 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fx_fusion
-from fx_fusion._compiler import inductor, passes, policy
+from fx_fusion._compiler import devices, passes
+from fx_fusion._inductor import dry_run
 from fx_fusion._runtime import nvrtc
 
 PRE, POST = passes.PRE, passes.POST
@@ -45,7 +46,7 @@ class Spy:
 
 @pytest.fixture(autouse=True)
 def _warn_anew():
-    policy._warn_once.cache_clear()
+    devices._warn_once.cache_clear()
 
 
 def test_the_public_names():
@@ -88,6 +89,13 @@ def test_plain_compile_fuses_only_while_enabled(device):
         assert ops_of(device) == ["norm_rope"]
     with everywhere():
         assert ops_of(device) == []
+
+
+def test_turning_it_off_leaves_torch_as_it_was():
+    before = torch._TorchCompileInductorWrapper.__call__
+    with everywhere(enabled=True), everywhere(enabled=True):
+        assert torch._TorchCompileInductorWrapper.__call__.__wrapped__ is before
+    assert torch._TorchCompileInductorWrapper.__call__ is before
 
 
 def test_enabled_holds_in_other_threads():
@@ -247,7 +255,7 @@ def targets_on_fake_cuda():
 
     def backend(module, inputs):
         options = fx_fusion.options() | {POST: note, "joint_graph_constant_folding": False}
-        inductor.run_passes_only(module, inputs, options)
+        dry_run.run_passes_only(module, inputs, options)
         return module
 
     torch._dynamo.reset()

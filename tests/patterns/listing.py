@@ -10,8 +10,8 @@ import textwrap
 import torch
 from torch.fx import Node
 
-from fx_fusion.patterns import nodes
-from fx_fusion.patterns.nodes import aten, op, prims
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten, op, prims
 
 INFIX = {aten.add: "+", aten.sub: "-", aten.mul: "*", aten.div: "/", aten.pow: "**"}
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}

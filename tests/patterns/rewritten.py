@@ -14,9 +14,9 @@ from torch._inductor import compile_fx
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fx_fusion._compiler.fuse import apply
+from fx_fusion._compiler import pipeline
 from fx_fusion._config import current_settings
-from fx_fusion.patterns import nodes
+from fx_fusion.patterns.graph import nodes
 
 
 class _HookDone(BaseException):
@@ -63,7 +63,7 @@ def rewritten(function, *args, dynamic=False, fullgraph=True, **kwargs):
     def inner_compile(module, inputs, **context):
         def hook(graph):
             result.before, result.after = copy.deepcopy(graph), graph
-            result.rows += [each.row for each in apply(graph, current_settings(), {})]
+            result.rows += [each.row for each in pipeline.fuse(graph, current_settings())]
             graph.lint()
             if graph is module.graph:  # and not the body of a higher-order op
                 raise _HookDone

@@ -5,12 +5,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import everywhere
 from rewritten import checked, inputs_of, rewritten
 from spelled_adaln import ROW, X, ln, modulate
 from spelled_norm_rope import EPS, LOW, Q, adjacent, halves, inverse_rms, rms
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fx_fusion.patterns.recognise import recognise
+from fx_fusion._compiler import pipeline
+from fx_fusion._config import current_settings
 
 
 def along(dim, x, cos, sin):
@@ -274,9 +276,10 @@ def test_sparse_tensors_are_passed_over():
 
     module = make_fx(function)(torch.randn(2, 2).double())
     for node in module.graph.nodes:
-        if node.op != "output":
+        if node.op == "call_function":
             node.meta["val"] = torch.ones(node.meta["val"].shape).to_sparse()
-    assert recognise(module.graph) == []
+    with everywhere():
+        assert pipeline.fuse(module.graph, current_settings()) == []
 
 
 def test_a_norm_over_time_is_not_specialised_on_its_length():

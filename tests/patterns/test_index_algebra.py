@@ -9,10 +9,12 @@ import sympy
 import torch
 from torch.fx import Graph
 
-from fx_fusion.patterns.elements import Element, follow
-from fx_fusion.patterns.index import Axis, Cut, Fold, Index, Unproved, frame
-from fx_fusion.patterns.nodes import aten, prims
-from fx_fusion.patterns.views import memory_step, view
+from fx_fusion.patterns.algebra.elements import Element
+from fx_fusion.patterns.algebra.index import Axis, Cut, Fold, Index, frame
+from fx_fusion.patterns.algebra.trails import follow
+from fx_fusion.patterns.algebra.unproved import Unproved
+from fx_fusion.patterns.algebra.views import memory_step, view
+from fx_fusion.patterns.graph.nodes import aten, prims
 
 
 def values(index, axes):

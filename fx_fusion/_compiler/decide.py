@@ -1,0 +1,75 @@
+"""The reasons to decline a site that hold for every fusion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fx_fusion._compiler import devices
+from fx_fusion._compiler.find import Findings, kept
+from fx_fusion._config import Settings
+from fx_fusion._fusions.fusion import Context, Fusion
+from fx_fusion._inductor import graphs
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.readers import rigid_nodes
+from fx_fusion.patterns.sites.draft import Draft
+from fx_fusion.patterns.sites.site import Site
+
+_NEEDED_ELSEWHERE = (
+    "a value inside it is needed elsewhere; if that is the backward pass, "
+    "run inference under torch.no_grad()"
+)
+
+
+def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
+    graph, absorbed = draft.graph, set[Node]()
+    context = Context({node for _, each in found for node in each.replaced}, absorbed)
+    rigid, has_streams = rigid_nodes(graph), _has_streams(graph)
+    first_write = next(filter(nodes.writes, graph.nodes), graph.output_node())
+
+    def why_not(fusion: Fusion[Any], site: Site[Any]) -> str | None:
+        if reason := devices.why_unable(nodes.value(site.replaced[0]).device, settings):
+            return reason
+        if fusion.flag in settings.off:
+            return f"fx_fusion.config.{fusion.flag} is off"
+        if graphs.config.emulate_precision_casts:
+            return "emulate_precision_casts asks for roundings that the kernels skip"
+        if has_streams:
+            return "the graph runs on several streams, and a fused op runs on one"
+        if any(each.node in rigid and not each.keeps_strides for each in site.outputs):
+            return "its result would have other strides, and a reader may depend on them"
+        if first_write < max(site.replaced):
+            return "the graph writes to a tensor before the site ends"
+        return fusion.why_not(site) or why_slower(fusion, site, context)
+
+    verdicts: Findings = []
+    for fusion, each in found:
+        verdict = each.unless(why_not(fusion, each)) if isinstance(each, Site) else each
+        absorbed.update(verdict.core if isinstance(verdict, Site) else ())
+        verdicts.append((fusion, verdict))
+    return _without_shared_work(graph, verdicts)
+
+
+def why_slower(fusion: Fusion[Any], site: Site[Any], context: Context) -> str | None:
+    """The one place to patch for timing or testing what does not pay."""
+    return fusion.why_slower(site, context)
+
+
+def _has_streams(graph: Graph) -> bool:
+    return len({(node.meta.get("custom") or {}).get("stream") or 0 for node in graph.nodes}) > 1
+
+
+def _without_shared_work(graph: Graph, found: Findings) -> Findings:
+    """Declines the sites whose work Inductor, or another site, would have to do as well."""
+    while sites := [site for _, site in kept(found)]:
+        leaves = {node: site.leaves for site in sites for node in site.replaced}
+        needed = nodes.needed(graph, leaves)
+        left = needed - leaves.keys()
+        reasons = {site: _NEEDED_ELSEWHERE for site in sites if site.core & left} or {
+            site: "another site takes it in" for site in sites if needed.isdisjoint(site.replaced)
+        }
+        if not reasons:
+            break
+        found = [(f, s.unless(reasons.get(s)) if isinstance(s, Site) else s) for f, s in found]
+    return found

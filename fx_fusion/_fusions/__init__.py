@@ -1,0 +1,17 @@
+"""The fusions. Nothing outside a fusion's own files knows its kinds, its form or its op."""
+
+from typing import Any
+
+from fx_fusion._fusions.adaln import AdaLNFusion
+from fx_fusion._fusions.concat import ConcatFusion
+from fx_fusion._fusions.fusion import Fusion
+from fx_fusion._fusions.linear_gelu import LinearGeluFusion
+from fx_fusion._fusions.norm_rope import NormRopeFusion
+
+# They find and decide in this order, and each sees what those before it have taken.
+FUSIONS: list[Fusion[Any]] = [
+    NormRopeFusion(),
+    AdaLNFusion(),
+    ConcatFusion(),
+    LinearGeluFusion(),
+]

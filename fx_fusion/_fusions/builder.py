@@ -1,0 +1,130 @@
+"""Adds nodes to a post-grad graph, each with the fake value that Inductor expects on it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from fx_fusion._inductor import graphs
+from fx_fusion.patterns.algebra.views import Op, View
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten, prims
+from fx_fusion.patterns.graph.sizes import as_size
+
+# "custom" holds the user's annotations, such as the stream that a node runs on.
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+class Builder:
+    """Inserts before `anchor`, and credits new nodes to the source line of `origin`."""
+
+    anchor: Node
+    origin: Node
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.successors: dict[Node, Node] = {}  # of each node that has been replaced
+        self._shared: dict[Any, Node] = {}
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        args = tuple(map(self.argument, args))
+        with self.graph.inserting_before(self.anchor):
+            node = self.graph.call_function(target, args, kwargs)
+        node.meta.update(
+            {key: self.origin.meta[key] for key in _PROVENANCE if key in self.origin.meta}
+        )
+        node.meta["val"] = graphs.run_fake(target, *args, **kwargs)
+        return node
+
+    def shared(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """Like `call`, but returns an earlier node that is the same call."""
+        key = (target, args, *kwargs.items())
+        if key not in self._shared or not self._shared[key] < self.anchor:
+            self._shared[key] = self.call(target, *args, **kwargs)
+        return self._shared[key]
+
+    def current(self, node: Node) -> Node:
+        return self.successors.get(node, node)
+
+    def replace(self, node: Node, successor: Node) -> None:
+        self.successors[node] = successor
+        node.replace_all_uses_with(successor)
+        refresh_views(successor)
+
+    def tensor(self, view: View) -> Node:
+        """A site's operand, on the device of `origin`."""
+        source, device = self.current(view.node), nodes.value(self.origin).device
+        if nodes.value(source).device != device:
+            # A scalar on the host. Inductor passes it to a kernel in a way that CUDA graphs replay.
+            one = self.shared(aten.full.default, (), 1.0, dtype=nodes.dtype(source), device=device)
+            source = self.shared(aten.mul.Tensor, one, source)
+        return self.view(source, view.ops)
+
+    def answer(self, query: Node) -> None:
+        """Replaces a question about a size by that size, so that it needs its tensor no longer."""
+        self.anchor = self.origin = query
+        size = self.argument(as_size(query))
+        for user in list(query.users):  # `replace_all_uses_with` takes no plain number
+            given = user.args, user.kwargs
+            user.args, user.kwargs = map_arg(given, lambda each: size if each is query else each)
+
+    def view(self, node: Node, ops: Iterable[Op]) -> Node:
+        for target, args in ops:
+            if target is aten.flip.default:  # which Inductor only takes in its decomposed form
+                target, args = (
+                    prims.rev.default,
+                    (tuple(d % nodes.value(node).dim() for d in args[0]),),
+                )
+            node = self.shared(target, node, *args)
+        return node
+
+    def argument(self, value: Any) -> Any:
+        """Symbolic sizes become nodes: Inductor cannot take them as constants."""
+        if isinstance(value, list | tuple):
+            return [self.argument(each) for each in value]
+        if not isinstance(value, sympy.Expr):
+            return value
+        if value.is_Integer:
+            return int(value)
+        for node, dim in self._size_sources.get(value, ()):
+            if node < self.anchor:
+                return node if dim is None else self.shared(aten.sym_size.int, node, dim)
+        combine = functools.partial(self.shared, graphs.sympy_to_python(value))
+        return functools.reduce(combine, value.args)
+
+    @functools.cached_property
+    def _size_sources(self) -> dict[sympy.Expr, list[tuple[Node, int | None]]]:
+        sources: dict[sympy.Expr, list[tuple[Node, int | None]]] = {}
+        for node in self.graph.nodes:
+            found: Any = []
+            if isinstance(value := nodes.value(node), torch.SymInt):
+                found = [(value, None)]
+            elif isinstance(value, torch.Tensor):
+                found = [(size, dim) for dim, size in enumerate(value.shape)]
+            for size, dim in found:
+                # Inner tensors only supply what nothing before them has: a data-dependent size.
+                size = as_size(size)
+                is_new = not isinstance(size, int) and size.is_Symbol and size not in sources
+                if not isinstance(size, int) and (
+                    dim is None or node.op == "placeholder" or is_new
+                ):
+                    sources.setdefault(size, []).append((node, dim))
+        return sources
+
+
+def refresh_views(node: Node) -> None:
+    """Brings the strides of the views of `node` up to date."""
+
+    def views(each: Node) -> list[Node]:
+        # One that defines a size would define another. Inductor updates those itself.
+        known = [user for user in each.users if not user.meta.get("unbacked_bindings")]
+        return [user for user in known if nodes.is_view(user) or user.target is operator.getitem]
+
+    for view in sorted(nodes.ancestors(views(node), views)):
+        view.meta["val"] = graphs.run_fake(view.target, *view.args, **view.kwargs)

@@ -1,0 +1,39 @@
+"""Matmuls that write or read the parts of a concatenation, so that it is no copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch.fx import Node
+
+from fx_fusion._forms import map_tensors
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.fusion import Fusion
+from fx_fusion._library.linear import linear_cat
+from fx_fusion.patterns.concat import Concat, JoinedRows, LinearOfParts, find_concat
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten
+from fx_fusion.patterns.sites.scan import Scan
+from fx_fusion.patterns.sites.site import Site
+
+
+class ConcatFusion(Fusion[Concat]):
+    flag = "concat"
+
+    def find(self, scan: Scan) -> Iterable[Site[Concat]]:
+        return find_concat(scan)
+
+    def why_not(self, site: Site[Concat]) -> str | None:
+        if isinstance(site.form, LinearOfParts) and nodes.dtype(site.replaced[0]) == torch.float16:
+            return "in float16, a partial sum could overflow where the whole does not"
+        return None
+
+    def excuses(self, reason: str) -> bool:
+        return True
+
+    def emit(self, sites: Sequence[Site[Concat]], build: Builder) -> list[Node]:
+        form = map_tensors(sites[0].form, lambda view, _: build.tensor(view))
+        if isinstance(form, JoinedRows):
+            return [build.call(aten.cat.default, form.matmuls)]
+        return [build.call(linear_cat, form.bias, form.parts, form.weight)]

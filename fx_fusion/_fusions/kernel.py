@@ -1,0 +1,90 @@
+"""What the fusions have in common whose op is one of our kernels, and takes a form."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch.fx import Node
+
+from fx_fusion._forms import ACTIVATION_DTYPES, Field, Role, codec, map_tensors, tensors_of
+from fx_fusion._forms.codec import Name
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.fusion import Context, F, Fusion
+from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten
+from fx_fusion.patterns.graph.sizes import Size, as_size
+from fx_fusion.patterns.sites.site import Site, between
+from fx_fusion.patterns.sites.widths import width_symbols
+
+FED_BY_ELEMENTWISE = "Inductor fuses it into the elementwise op before it, which is faster"
+
+
+class KernelFusion(Fusion[F]):
+    op: ClassVar[Any]
+    widest_row: ClassVar[int] = 16384
+
+    @abc.abstractmethod
+    def row_width(self, form: F) -> int:
+        """The most channels that one block has to hold."""
+
+    def why_not(self, site: Site[F]) -> str | None:
+        for node in (*(view.node for view in tensors_of(site.form, Role.INPUT)), *site.replaced):
+            if reason := why_not_in(nodes.dtype(node)):
+                return reason
+        if (width := self.row_width(site.form)) > self.widest_row:
+            return f"its rows have {width} channels, and the limit is {self.widest_row}"
+        return None
+
+    def widths(self, site: Site[F]) -> Iterable[Size]:
+        return width_symbols(site)
+
+    def call(self, form: Any, build: Builder) -> list[Node]:
+        inputs: list[tuple[Node, Name]] = []
+        operands: dict[Node, Name] = {}
+        counts = Counter[str]()
+
+        def name_of(view: View, field: Field) -> Name:
+            is_large = field.role in (Role.INPUT, Role.STREAM)
+            node = self.rows(view, build) if is_large else build.tensor(view)
+            if field.role is not Role.INPUT and node in operands:
+                return operands[node]
+            stem = "t" if field.role is Role.TERM else field.name
+            name = Name(f"{stem}{counts[stem]}")
+            counts[stem] += 1
+            if field.role is Role.INPUT:
+                inputs.append((node, name))
+            else:
+                operands[node] = name
+            return name
+
+        named = map_tensors(form, name_of)
+        text = codec.encode([*(name for _, name in inputs), *operands.values()], named)
+        call = build.call(self.op, [node for node, _ in inputs], list(operands), text)
+        return [build.call(operator.getitem, call, at) for at in range(len(nodes.value(call)))]
+
+    def rows(self, view: View, build: Builder) -> Node:
+        """An activation, with adjacent channels."""
+        node = build.tensor(view)
+        if view.shape and view.shape[-1] != 1 and as_size(nodes.value(node).stride(-1)) != 1:
+            return build.shared(aten.clone.default, node, memory_format=torch.contiguous_format)
+        return node
+
+
+def why_not_in(dtype: torch.dtype) -> str | None:
+    is_known = dtype in ACTIVATION_DTYPES
+    return None if is_known else f"it is in {dtype}, and the kernels compute in float32"
+
+
+def stores_its_inputs(site: Site[Any], context: Context) -> bool:
+    """Whether each input is elementwise work that only an opaque op would force into memory."""
+    inner = between(site.replaced, site.leaves)
+    return all(
+        nodes.is_elementwise(x) and x not in context.stored and inner.issuperset(nodes.readers(x))
+        for x in (view.node for view in tensors_of(site.form, Role.INPUT))
+    )

@@ -1,0 +1,83 @@
+"""Tracing and passes without code generation, and without a trace left behind."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import GraphModule
+
+
+class _PassesDone(BaseException):
+    """Leaves `compile_fx`, which would wrap an ordinary exception, before it generates code."""
+
+
+def run_passes_only(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """Takes a graph through Inductor as far as its last post-grad pass, past all caches."""
+    from torch._inductor import compile_fx
+    from torch._inductor.virtualized import V
+
+    def passes(graph: GraphModule, inputs: Sequence[Any], **context: Any) -> Any:
+        compile_fx.view_to_reshape(graph)
+        with enable_python_dispatcher(), torch.no_grad():
+            mode = compile_fx.fake_tensor_prop(graph, inputs)
+            with V.set_fake_mode(mode):
+                compile_fx._recursive_post_grad_passes(graph, context.get("is_inference", False))
+        raise _PassesDone
+
+    patches = {**options, "fx_graph_cache": False, "shape_padding": False}
+    if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
+        patches["joint_graph_constant_folding"] = False  # it drops all work on the meta device
+    no_cache = torch._functorch.config.patch(enable_autograd_cache=False)
+    with no_cache, contextlib.suppress(_PassesDone):
+        compile_fx.compile_fx(module, inputs, inner_compile=passes, config_patches=patches)
+
+
+def run_once(backend: Callable[..., Any], function: Callable[..., Any], *args: Any) -> None:
+    """Runs `function` through `backend`, and leaves the user's own compiled code as it was."""
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    isolation: Any = {"isolate_recompiles": True} if can_isolate else {}
+    flags = {"recompile_limit": 256, "automatic_dynamic_shapes": False, "error_on_recompile": False}
+    with (
+        _dropping_code(),
+        _forgetting_shapes(),
+        torch._dynamo.config.patch(flags),
+        torch.compiler.set_stance(force_backend=backend),  # for parts that are compiled already
+    ):
+        torch.compile(function, backend=backend, **isolation)(*args)
+
+
+@contextlib.contextmanager
+def _dropping_code() -> Iterator[None]:
+    """Dynamo can only drop all of a function's compiled code, so ours stays beside the user's."""
+    from torch._dynamo.convert_frame import register_bytecode_hook
+
+    frames: Any = torch._C._dynamo.eval_frame
+    entries = getattr(frames, "_get_total_cache_entry_count", frames._debug_get_cache_entry_list)
+    ours_alone: list[CodeType] = []
+    try:
+        with register_bytecode_hook(lambda c, _: None if entries(c) else ours_alone.append(c)):
+            yield
+    finally:
+        for code in ours_alone:
+            frames.reset_code(code)
+
+
+@contextlib.contextmanager
+def _forgetting_shapes() -> Iterator[None]:
+    """Dynamo makes a size dynamic once it has seen two values of it."""
+    from torch._dynamo.pgo import get_code_state
+
+    seen = get_code_state()
+    before = dict(seen)
+    seen.clear()
+    try:
+        yield
+    finally:
+        seen.clear()
+        seen.update(before)

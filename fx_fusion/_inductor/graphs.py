@@ -1,0 +1,68 @@
+"""What a pass needs of Inductor."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch._inductor.config as config
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import custom_graph_pass
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["GraphPass", "OpOverload", "OpOverloadPacket", "config", "tree_leaves"]
+
+# From torch 2.13, a pass of this class is also told whether its graph is for inference.
+_AWARE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
+GraphPass: Any = _AWARE or custom_graph_pass.CustomGraphPass
+
+
+def run_pass(graph_pass: Callable[..., Any], graph: Graph, context: Mapping[str, Any]) -> None:
+    """Calls a pass as Inductor would. `context` is what Inductor has told ours."""
+    graph_pass(graph, **(context if _AWARE and isinstance(graph_pass, _AWARE) else {}))
+
+
+def overload_of(op: Any) -> Any:
+    """The op behind a `torch.library.custom_op`, or else `op` itself."""
+    return getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def time_on_gpu(run: Callable[[], Any]) -> float:
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    return benchmarker.benchmark_gpu(run)
+
+
+def run_fake(target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls `target` on fake tensors, with each node's value in place of the node."""
+    from torch._inductor.virtualized import V
+
+    args, kwargs = torch.fx.map_arg((args, kwargs), lambda node: node.meta["val"])
+    mode = torch._guards.detect_fake_mode(tree_leaves((args, kwargs))) or V.fake_mode
+    with mode, enable_python_dispatcher():
+        return target(*args, **kwargs)
+
+
+def sympy_to_python(expression: Any) -> Callable[..., Any]:
+    """The function of ints that the root of a size expression stands for."""
+    from torch.utils._sympy import functions
+    from torch.utils._sympy.interp import handlers
+
+    name = handlers()[expression.func]
+    renamed = {"minimum": torch.sym_min, "maximum": torch.sym_max, "pow_by_natural": operator.pow}
+    if isinstance(expression, functions.Mod | functions.PythonMod):
+        return operator.mod
+    return renamed.get(name) or getattr(operator, name)

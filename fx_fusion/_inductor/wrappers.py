@@ -1,0 +1,86 @@
+"""The objects that `torch.compile` puts around a backend."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+
+def checked_options(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What `backend="inductor"` makes of these arguments."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options or {}), None).config
+
+
+def config_with(options: dict[str, Any]) -> dict[str, Any]:
+    return torch._TorchCompileInductorWrapper(None, options, None).get_compiler_config()
+
+
+def compile_graph(
+    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any], **naming: Any
+) -> Any:
+    """What `backend="inductor"` does, even while that is intercepted."""
+    wrapper = torch._TorchCompileInductorWrapper(None, options, None, **naming)
+    return inspect.unwrap(type(wrapper).__call__)(wrapper, module, inputs)
+
+
+def for_saving(compiled: Any) -> Any:
+    """In torch 2.11, `aot_compile` makes only Inductor's own results serialisable."""
+    if torch.__version__ >= "2.12" or not torch._functorch.config.force_autograd_cache:
+        return compiled
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    return BundledAOTAutogradSerializableCallable(compiled)
+
+
+def pass_all_on_to(backend: Any) -> None:
+    """torch wraps a named backend in an object that drops `config_patches` and
+    `get_compiler_config`. This passes both on to `backend`, and changes nothing for any other."""
+    wrapper: Any = torch._TorchCompileWrapper
+    stock = wrapper.__call__
+
+    def call(self: Any, *graph: Any, **kwargs: Any) -> Any:
+        if self.compiler_fn is backend:
+            return backend(*graph, **self.kwargs, **kwargs)
+        return stock(self, *graph, **kwargs)
+
+    def get_compiler_config(self: Any) -> Any:
+        if self.compiler_fn is not backend:
+            raise AttributeError("get_compiler_config")
+        return functools.partial(backend.get_compiler_config, **self.kwargs)
+
+    wrapper.__call__, wrapper.get_compiler_config = call, property(get_compiler_config)
+
+
+@contextlib.contextmanager
+def intercepting(handle: Callable[..., Any]) -> Iterator[None]:
+    """Has `backend="inductor"` call `handle(inputs, options, compile_with_options)`."""
+    wrapper: Any = torch._TorchCompileInductorWrapper
+    stock = wrapper.__call__
+
+    @functools.wraps(stock)
+    def call(self: Any, module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        def compile_with(options: dict[str, Any]) -> Any:
+            amended = copy.copy(self)  # Dynamo's guards compare the original
+            amended.config = options
+            return stock(amended, module, inputs, **kwargs)
+
+        patches = kwargs.pop("config_patches", None) or {}
+        return handle(inputs, self.config | patches, compile_with)
+
+    wrapper.__call__ = call
+    yield
+    if wrapper.__call__ is call:  # and nobody has patched it since
+        wrapper.__call__ = stock
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()

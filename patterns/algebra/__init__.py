@@ -1,0 +1,1 @@
+"""Proves what an element of a tensor is, for all of its positions at once."""

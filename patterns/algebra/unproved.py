@@ -1,0 +1,34 @@
+"""How a proof is given up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+log = logging.getLogger("fx_fusion")
+
+
+class Unproved(Exception):
+    """An index cannot be followed any further, or a subgraph is not what it was tried for."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+
+
+class Limit(Unproved):
+    """It may be a real site that is beyond the kernels, so the report shows the reason too."""
+
+
+def give_up(candidate: str, node: Node, obstacle: Unproved) -> None:
+    log.debug("%s is no %s: %s", node.name, candidate, obstacle)
+
+
+@contextlib.contextmanager
+def trying(candidate: str, node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Unproved as obstacle:
+        give_up(candidate, node, obstacle)

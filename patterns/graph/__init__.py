@@ -1,0 +1,1 @@
+"""Questions about nodes and their sizes."""

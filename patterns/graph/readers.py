@@ -1,0 +1,108 @@
+"""Which readers of a tensor could tell other strides, or shared storage, from eager's.
+
+Both go by allow-lists: an op that is not listed here can tell.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import argument, restrided_outputs, storage_id
+from fx_fusion.patterns.graph.nodes import aten, op, prims
+
+MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._int_mm}
+ATTENTION = {
+    aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention,
+}  # fmt: skip
+_REDUCTIONS = {
+    aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min,
+    aten.any, aten.prod, aten.cumsum,
+}  # fmt: skip
+_COMPUTATIONS = {*ATTENTION, *_REDUCTIONS, aten.convolution, prims.fma}
+# Not `view`, `view_as_complex` or `as_strided`, which need certain strides.
+_REARRANGEMENTS = {
+    *nodes.SLICES, *nodes.JOINS, *nodes.COPIES, operator.getitem,
+    aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias, aten.permute, aten.expand, aten.repeat,
+    aten.view_as_real, prims.rev, aten.constant_pad_nd, aten.copy_,
+    aten.index, aten._unsafe_index, aten.gather, aten.embedding, aten.index_put,
+}  # fmt: skip
+
+
+def rigid_nodes(graph: Graph) -> set[Node]:
+    """The nodes that must keep their strides, for a reader of theirs or one further on."""
+    rigid: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output":
+            rigid.update(_rigid_results(node))
+        elif not takes_any_strides(node) or (node in rigid and not has_its_own_layout(node)):
+            rigid.update(node.all_input_nodes)
+    return rigid
+
+
+def _rigid_results(output: Node) -> Iterator[Node]:
+    """Inductor restores a result's strides by a copy, which has no gaps and shares no storage.
+
+    It does not restore those that the backward, or the caller of a subgraph, expects.
+    """
+    restrided, results = restrided_outputs(output), filter(nodes.is_tensor, output.all_input_nodes)
+    sharing: dict[int, list[Node]] = defaultdict(list)
+    for node in results:
+        sharing[storage_id(nodes.value(node))].append(node)
+    for first, *others in sharing.values():
+        if others or first not in restrided or not nodes.fills_its_storage(first):
+            yield from (first, *others)
+
+
+def takes_any_strides(node: Node) -> bool:
+    """Whether the node's values are the same for any strides of its inputs."""
+    if op(node) is aten._assert_tensor_metadata:
+        return argument(node, "stride") is None
+    is_flexible = torch.Tag.flexible_layout in getattr(node.target, "tags", ())
+    is_listed = op(node) in _REARRANGEMENTS or _computes(node) or not nodes.reads_values(node)
+    return is_listed or (is_flexible and nodes.namespace(node) not in ("aten", "prims"))
+
+
+def has_its_own_layout(node: Node) -> bool:
+    """Nearly any other op, attention too, may lay out its result as its input is."""
+    if op(node) is aten.clone:
+        return argument(node, "memory_format") == torch.contiguous_format
+    return (
+        op(node) in MATMULS or nodes.namespace(node) == "fx_fusion" or not nodes.reads_values(node)
+    )
+
+
+def is_only_read(node: Node) -> bool:
+    """Whether the node neither leaves the graph nor could be written by an op that Inductor puts
+    in place. Of tensors that come to share their storage, all but one must be so."""
+    return all(map(_computes, nodes.consumers(node, _may_be_its_input)))
+
+
+def _may_be_its_input(node: Node) -> bool:
+    """Inductor drops a copy where it sees no need for one."""
+    is_first_power = op(node) is aten.pow and bool(node.args[1] == 1)
+    is_move = op(node) in _REARRANGEMENTS and op(node) not in (aten.index_put, aten.copy_)
+    is_scatter = op(node) in nodes.JOINS and op(node) is not aten.cat
+    return is_first_power or (is_move and not is_scatter and not _joins_several(node))
+
+
+def _joins_several(node: Node) -> bool:
+    """The parts of one tensor could be joined into that tensor itself."""
+    parts = argument(node, "tensors") if op(node) is aten.cat else ()
+    return len({storage_id(nodes.value(part)) for part in parts if nodes.is_tensor(part)}) > 1
+
+
+def _computes(node: Node) -> bool:
+    """Whether the node makes a new tensor from its inputs' values alone."""
+    tags = getattr(node.target, "tags", ())
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    if nodes.namespace(node) == "aten" and is_pointwise:
+        return not nodes.writes(node)
+    is_ours = nodes.namespace(node) == "fx_fusion"
+    return is_ours or op(node) in MATMULS or op(node) in _COMPUTATIONS or _joins_several(node)

@@ -1,0 +1,1 @@
+"""RMS, layer and L2 norms, which several fusions look for."""

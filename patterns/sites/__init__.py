@@ -1,0 +1,1 @@
+"""What a finder is given, and what it hands on."""

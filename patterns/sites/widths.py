@@ -1,0 +1,48 @@
+"""The symbols that must be numbers for a site to be found and fused.
+
+A kernel is built for one width, so the graph may as well be. In a model the weights see to that,
+but under `dynamic=True` nothing fixes the widths of a bare function. A guard could cost a
+recompilation, so only the widths of fused sites get one: a norm over time keeps its symbol.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fx_fusion.patterns.algebra.polynomial import ARITHMETIC
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import example_size
+from fx_fusion.patterns.graph.nodes import op
+from fx_fusion.patterns.graph.sizes import Size
+from fx_fusion.patterns.sites.site import Site, between
+
+
+def has_symbolic_widths(graph: Graph) -> bool:
+    return any(_symbols_of(node) for node in graph.nodes if op(node) in ARITHMETIC)
+
+
+def width_symbols(site: Site[Any]) -> Iterator[Size]:
+    for node in between(site.replaced, site.leaves):
+        if op(node) in ARITHMETIC:
+            for each in (node, *node.all_input_nodes):
+                yield from _symbols_of(each)
+        elif node in site.replaced:
+            yield from _symbols_of(node)
+        for size in nodes.shape(node) if nodes.is_float(node) else ():
+            is_one_chunk = op(node) is operator.getitem and example_size(size) == 1
+            if is_one_chunk and not isinstance(size, int):
+                yield from size.free_symbols  # the number of rows in a table of scales and shifts
+
+
+def _symbols_of(node: Node) -> set[Size]:
+    """Those of the last dimension, and of the one before it where the last holds a pair."""
+    found: set[Size] = set()
+    for size in reversed(nodes.shape(node)[-3:] if nodes.is_float(node) else ()):
+        found |= set() if isinstance(size, int) else size.free_symbols
+        if example_size(size) != 2:
+            break
+    return found
