@@ -30,7 +30,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import fx_fusion
-from fx_fusion._runtime import nvrtc
+from fx_fusion._library.family import Op
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -57,19 +57,27 @@ def marked(args):
 @on_each_device
 @pytest.mark.parametrize("how", ["dynamic=True", "mark_dynamic"])
 def test_a_new_token_count_compiles_nothing(device, how, monkeypatch):
+    make_plan, sources = Op.plan, set()
+
+    def plan(*args):
+        """The CPU compiles no kernel, but it can spell the one that a GPU would."""
+        made = make_plan(*args)
+        sources.add(made[0].launch().source)
+        return made
+
+    monkeypatch.setattr(Op, "plan", plan)
     model, args = Block().to(device), block_inputs(device, tokens=7)
     compiled = torch.compile(model, backend="fx_fusion", dynamic=how == "dynamic=True" or None)
     first = run(compiled, *(args if how == "dynamic=True" else marked(args)))
     assert [op.rstrip("_") for op in first.ops] == ["adaln", "norm_rope", "adaln"]
     assert "norm_rope_" in first.ops
+    assert len(sources) == 3
 
-    compile_source, kernels = nvrtc.compile_source, []
-    monkeypatch.setattr(nvrtc, "compile_source", lambda *a: kernels.append(a) or compile_source(*a))
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens in (7, 3, 16, 33):
             args = block_inputs(device, tokens)
             assert_close(compiled(*args), model(*args))
-    assert not kernels
+    assert len(sources) == 3
 
 
 @on_each_device
@@ -224,7 +232,8 @@ def test_reduce_overhead(device):
     for _ in range(4):  # a warm-up, a recording, and replays
         args = block_inputs(device)
         assert_close(compiled(*args).clone(), model(*args))
-    assert not counters["inductor"]["cudagraph_skips"] or device == "cpu"
+    # A skip on the CPU shows that the mode reached Inductor.
+    assert bool(counters["inductor"]["cudagraph_skips"]) == (device == "cpu")
 
 
 @on_each_device

@@ -101,7 +101,8 @@ def test_ptx_loads_and_runs(monkeypatch):
 
     if tuple(map(int, driver.driver_version().split("."))) < nvrtc.version():
         pytest.skip("this driver is too old for the PTX of this NVRTC")
-    targets = []
-    monkeypatch.setattr(nvrtc, "target_for", lambda arch: targets.append(arch) or "compute_80")
+    # From sm_90 on a launch begins early, and PTX for an older chip has no wait to go with that.
+    target, targets = f"compute_{min(nvrtc.arch_of(torch.cuda.current_device()), 90)}", []
+    monkeypatch.setattr(nvrtc, "target_for", lambda arch: targets.append(arch) or target)
     adaln(width=1384, given=GATED)(Workspace("cuda"))  # a width that no other test has loaded
     assert targets

@@ -1,11 +1,16 @@
 """`python -m fx_fusion doctor`."""
 
+import contextlib
+import functools
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from host_rig import Rig
+from launches import launches_of
 
 import fx_fusion
 from fx_fusion import _doctor, ops
@@ -34,7 +39,19 @@ def test_on_a_gpu_every_kernel_passes():
         assert expected in done.stdout
 
 
-def test_matching_results_pass(capsys):
+@pytest.mark.torch_independent
+def test_the_kernels_own_results_pass(monkeypatch, capsys, tmp_path):
+    """The host rig stands in for the GPU, or the doctor would compare a reference with itself."""
+    rig = Rig(tmp_path, launches_of(lambda: _doctor.check_kernels("cpu")))
+    capsys.readouterr()
+    places = itertools.cycle([rig.running, contextlib.nullcontext])  # the device, the reference
+
+    def in_turn(op, *args, **kwargs):
+        with next(places)():
+            return op(*args, **kwargs)
+
+    for name in ("norm_rope", "adaln"):
+        monkeypatch.setattr(ops, name, functools.partial(in_turn, getattr(ops, name)))
     assert _doctor.check_kernels("cpu")
     assert capsys.readouterr().out.count(": ok") == 6
 
