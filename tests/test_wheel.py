@@ -1,0 +1,93 @@
+"""The wheel holds the whole package, and works with no checkout in sight."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parent.parent
+FOLDERS = {"fx_fusion": "fx_fusion", "patterns": "fx_fusion/patterns", "csrc": "fx_fusion/csrc"}
+
+USE = """
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+import torch
+from torch._inductor.utils import run_and_get_code
+
+def block(x, scale, shift):
+    return torch.nn.functional.layer_norm(x, x.shape[-1:]) * (1 + scale) + shift
+
+assert "fx_fusion" not in sys.modules
+compiled = torch.compile(block, backend="fx_fusion")  # found by its entry point
+
+import fx_fusion
+from fx_fusion._runtime import nvrtc
+
+fx_fusion.config.devices = ("cpu",)
+args = torch.randn(2, 6, 32), torch.randn(2, 1, 32), torch.randn(2, 1, 32)
+got, (code,) = run_and_get_code(compiled, *args)
+assert "torch.ops.fx_fusion.adaln" in code
+torch.testing.assert_close(got, block(*args))
+
+# An editable install would quietly supply whatever the wheel lacks.
+modules = [module for name, module in sys.modules.items() if name.split(".")[0] == "fx_fusion"]
+places = [nvrtc.INCLUDE_DIR / "adaln.cuh", distribution("fx_fusion").locate_file("")]
+places += [Path(module.__file__) for module in modules]
+for place in places:
+    assert place.exists() and place.resolve().is_relative_to(sys.argv[1]), place
+"""
+
+
+def python(*args, **options):
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def pip(command, *args):
+    python("-m", "pip", command, "--no-index", "--no-deps", "--no-cache-dir", *args)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    pytest.importorskip("setuptools", minversion="77")  # as in [build-system]
+    # From a copy, as setuptools would add whatever an earlier build left in the checkout.
+    source, built = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("wheel")
+    for folder in FOLDERS:
+        shutil.copytree(CHECKOUT / folder, source / folder, symlinks=True)
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / file, source)
+    pip("wheel", "--no-build-isolation", "--wheel-dir", built, source)
+    shutil.rmtree(source)
+    (wheel,) = built.iterdir()
+    return wheel
+
+
+def files_in(folder):
+    """The symlinks to the other folders are not followed."""
+    for parent, _, names in os.walk(folder):
+        if Path(parent).name != "__pycache__":
+            yield from (Path(parent, name).relative_to(folder).as_posix() for name in names)
+
+
+def test_it_is_pure_python_and_holds_every_source_and_header(wheel):
+    wanted = {
+        f"{installed}/{file}"
+        for folder, installed in FOLDERS.items()
+        for file in files_in(CHECKOUT / folder)
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
+    assert wheel.name.endswith("-py3-none-any.whl")
+
+
+def test_it_fuses_once_installed(wheel, tmp_path):
+    site = tmp_path.resolve() / "site"
+    pip("install", "--target", site, wheel)
+    python("-c", USE, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
