@@ -1,0 +1,136 @@
+"""Rules that add something that fx_fusion may fuse. Its inner values are live, like any other."""
+
+import torch
+from draft import DTYPE_NAMES, require
+from op_rules import TOKENS, activation, add_branch, has_heads, has_plain_memory, linear
+
+
+def has_rows(x):
+    return 2 <= x.rank <= 4 and x.width >= 8 and x.width % 2 == 0
+
+
+def rows(draft):
+    x = draft.pick(has_rows) if draft.chance(0.7) else activation(draft)
+    if draft.chance(0.1):  # channels first, as a convolution gives them
+        x = draft.let(f"{draft.new_input((2, 32, TOKENS))}.transpose(1, 2)")
+    elif x.rank > 2 and draft.chance(0.35):
+        x = draft.let(f"{x}.transpose({draft.either('0, 1', '1, 2')})")
+    require(has_rows(x))
+    return x
+
+
+def split_heads(draft, x):
+    return x if x.rank == 4 else draft.let(f"{x}.unflatten(-1, (-1, {min(x.width, 16)}))")
+
+
+def norm(draft, x):
+    """The expression for a norm of `x`."""
+    name = draft.either("rms_norm", "layer_norm")
+    if not x.is_float:
+        return f"{name}({x}.float())"
+    wide = draft.either(*[f"{x}.float()"] * 7, f"{x}.double()")
+    normed = draft.either(f"{name}({x})", f"{name}({wide}).to({DTYPE_NAMES[x.dtype]})")
+    return f"{normed} * {draft.operand(x)}" if draft.chance(0.3) else normed
+
+
+def modulated(draft, x, normed):
+    varying = draft.either((), (0,), (0,), (0, 1))
+    return f"{normed} * (1 + {draft.operand(x, varying)}) + {draft.operand(x, varying)}"
+
+
+def rotation(draft, x):
+    """A function from a tensor like `x` to the expression for its RoPE."""
+    varying = [dim for dim, size in enumerate(x.shape[:-1]) if not isinstance(size, int)] or [1]
+    if x.is_float and x.dtype != torch.float64 and draft.chance(0.15):
+        shape = [size if size and dim in varying else 1 for dim, size in enumerate(x.shape[:-1])]
+        table = draft.tensor((*shape, x.width // 2, 2), torch.float32, std=0.5)
+        return lambda y: f"rope_complex({y}, {table})"
+    name = draft.either("rope_halves", "rope_pairs")
+    cos, sin = draft.operand(x, varying), draft.operand(x, varying)
+    return lambda y: f"{name}({y}, {cos}, {sin})"
+
+
+def norm_rope(draft):
+    x = split_heads(draft, rows(draft))
+    rotate = rotation(draft, x)
+    normed = draft.let(norm(draft, x)) if draft.chance(0.7) else x
+    draft.let(rotate(normed))
+
+
+def packed_attention(draft):
+    x = draft.pick(lambda x: x.rank == 3 and has_rows(x))
+    packed = draft.let(linear(draft, x, 96))
+    q, k, v = draft.unpack(f"{packed}.unflatten(-1, (3, 2, 16)).unbind(2)", 3)
+    rotate = rotation(draft, q)
+    q, k = (draft.let(rotate(norm(draft, each))) for each in (q, k))
+    if draft.chance(0.6):
+        draft.let(f"attend({q}, {k}, {v})")
+
+
+def two_streams(draft):
+    first = split_heads(draft, rows(draft))
+    second = draft.like(first, (first.shape[0], 4, *first.shape[2:]))
+    joined = draft.let(f"torch.cat([{norm(draft, first)}, {norm(draft, second)}], 1)")
+    draft.let(rotation(draft, joined)(joined))
+
+
+def adaln(draft):
+    x = rows(draft)
+    if draft.chance(0.5):
+        gate = f"{draft.operand(x, (0,))} * " if draft.chance(0.7) else ""
+        x = draft.let(f"{draft.like(x) if None not in x.shape else x} + {gate}{x}")
+    normed = draft.let(norm(draft, x))
+    for _ in range(draft.either(1, 1, 1, 2)):
+        draft.let(modulated(draft, normed, normed))
+
+
+def linear_gelu(draft):
+    x = rows(draft)
+    if x.dtype.itemsize > 2:  # float32 is never fused
+        x = draft.let(f"{x}.to({draft.either('bf16', 'f16')})")
+    draft.let(f"F.gelu({linear(draft, x, 32)}, approximate='tanh')")
+
+
+def attention_beside_mlp(draft):
+    q = split_heads(draft, rows(draft))
+    require(has_heads(q))
+    attended = draft.let(f"attend({q}, {q}, {draft.like(q)}).flatten(2)")
+    parts = [attended, draft.like(attended, (*attended.shape[:-1], draft.either(16, 32)))]
+    draft.rng.shuffle(parts)
+    draft.let(linear(draft, draft.let(f"torch.cat([{parts[0]}, {parts[1]}], -1)"), 32))
+
+
+def values_of_two_streams(draft):
+    streams = [draft.new_input((1, tokens, 32)) for tokens in (TOKENS, 4)]
+    first, second = (split_heads(draft, draft.let(linear(draft, x, 32))) for x in streams)
+    v = draft.let(f"torch.cat([{first}, {second}], 1)")
+    q = draft.like(v)
+    draft.let(f"attend({q}, {q}, {v})")
+
+
+def site_in_a_branch(draft):
+    x = draft.pick(lambda x: has_rows(x) and has_plain_memory(x) and None not in x.shape)
+    normed = draft.either("rms_norm(y)", "layer_norm(y)")
+    add_branch(draft, x, rotation(draft, x)(normed) if x.rank == 4 else modulated(draft, x, normed))
+
+
+def norm_that_needs_float64(draft):
+    x = draft.tensor((2, TOKENS, 32), torch.float32, mean=1e6)
+    normed = draft.let(f"layer_norm({x}.double()).float()")
+    draft.let(modulated(draft, normed, normed))
+
+
+def halves_that_overflow_alone(draft):
+    """Either half of the matmul is past float16's range, and their sum is not."""
+    q = draft.tensor((1, TOKENS, 2, 8), torch.float16)
+    v, mlp = (draft.tensor(s, torch.float16, mean=100) for s in (q.shape, (1, TOKENS, 16)))
+    halves = [draft.tensor((16, 16), torch.float16, mean=mean) for mean in (70, -45)]
+    joined = f"torch.cat([attend({q}, {q}, {v}).flatten(2), {mlp}], -1)"
+    draft.let(f"{joined} @ torch.cat([{halves[0]}, {halves[1]}]) / 16384")
+
+
+WEIGHTS = {
+    norm_rope: 20, packed_attention: 8, two_streams: 4, adaln: 28, linear_gelu: 6,
+    attention_beside_mlp: 6, values_of_two_streams: 3, site_in_a_branch: 3,
+    norm_that_needs_float64: 1, halves_that_overflow_alone: 1,
+}  # fmt: skip
