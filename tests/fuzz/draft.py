@@ -184,7 +184,7 @@ class Draft:
             return self.like(value)
         kept = {*varying, value.rank - 1}
         shape = [size if size and dim in kept else 1 for dim, size in enumerate(value.shape)]
-        while shape[:1] == [1]:
+        while shape[:1] == [1] and self.chance(0.3):
             del shape[0]
         return self.tensor(shape, value.dtype, std=0.5)
 

@@ -64,7 +64,7 @@ def _apply(draft, weights, count, focus=None):
 def _read(draft):
     x = draft.pick()
     by_matmul = x.is_float and x.width and draft.chance(0.4)
-    draft.let(op_rules.linear(draft, x, 8) if by_matmul else f"{x} * 2")
+    draft.let(op_rules.linear(draft, x, x.width) if by_matmul else f"{x} * 2")
 
 
 def _is_sound(program):

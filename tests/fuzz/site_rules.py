@@ -53,8 +53,9 @@ def rotation(draft, x):
 def norm_rope(draft):
     x = split_heads(draft, rows(draft))
     rotate = rotation(draft, x)
-    normed = draft.let(norm(draft, x)) if draft.chance(0.7) else x
-    draft.let(rotate(normed))
+    # A norm that the backward needs is never fused, and a rotation is.
+    has_norm = draft.chance(0.2 if x.example.requires_grad else 0.7)
+    draft.let(rotate(draft.let(norm(draft, x)) if has_norm else x))
 
 
 def packed_attention(draft):

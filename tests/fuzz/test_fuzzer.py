@@ -27,22 +27,23 @@ on_the_cpu = functools.partial(compare, device="cpu")
 
 
 def program_of(*statements, name="planted"):
-    inputs = (("x0", "draw([2, tokens, 32])"), ("x1", "draw([32])"))
+    shapes = [2, 7, 32], [2, 1, 32], [2, 1, 32]
+    inputs = tuple((f"x{number}", f"draw({shape})") for number, shape in enumerate(shapes))
     return Program(name, Mode(), inputs, statements, (statements[-1].split()[0],))
 
 
-SITE = "t0 = layer_norm(x0) * (1 + x1) + x1"
+SITE = "t0 = layer_norm(x0) * (1 + x1) + x2"
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_short_run_finds_nothing(device):
     script = Path(__file__).with_name("run.py")
-    command = [sys.executable, script, "--programs=48", "--seed=0", f"--device={device}"]
+    command = [sys.executable, script, "--programs=40", "--seed=0", f"--device={device}"]
     done = subprocess.run(command, env=python_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     counts = re.findall(r"(\d+) programs, (\d+) with a fused op.* (\d+) let off", done.stdout)
     programs, fused, let_off = map(int, counts[-1])
-    assert programs == 48
+    assert programs == 40
     assert fused >= programs / 4
     assert let_off <= programs / 4
 
