@@ -1,7 +1,5 @@
 """`fx_fusion.config`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Says what is installed, and runs each kernel against its reference on each GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

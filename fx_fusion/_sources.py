@@ -1,7 +1,5 @@
 """What this installation's code is, for the keys of compile caches."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

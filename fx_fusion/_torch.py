@@ -1,7 +1,5 @@
 """The private torch APIs that the ops need. The compiler's are in `_compiler/inductor.py`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar

@@ -7,8 +7,6 @@ Before                                          After
 In the first, Inductor then has each matmul write straight into its part of the result.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -7,8 +7,6 @@ Before                                                  After
 The exact GELU has an erf in place of the tanh, and is never matched.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator

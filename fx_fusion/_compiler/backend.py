@@ -1,7 +1,5 @@
 """The entry point behind `torch.compile(model, backend="fx_fusion")`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """One compilation with our passes, by the backend or by plain `torch.compile`."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The reasons to decline a site that hold for every fusion."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.fx import Graph, Node

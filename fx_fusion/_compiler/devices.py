@@ -1,7 +1,5 @@
 """Where the kernels can run."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`fx_fusion.explain`: the real passes on the real graphs, without generating code."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A graph to its sites, each kept or declined."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 

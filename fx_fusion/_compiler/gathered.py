@@ -1,7 +1,5 @@
 """Tensors that an all-gather has joined, and the part of each that this rank gave."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

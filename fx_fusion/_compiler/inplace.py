@@ -1,7 +1,5 @@
 """The second pass: swaps a functional op for its in-place twin, where the graph owns the input."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Mapping
 from types import MappingProxyType

@@ -5,8 +5,6 @@ a disjoint part of it. Earlier readers count because Inductor may compute one la
 write, and because it may build a tensor inside the buffer of a `cat` that reads it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Container, Sequence

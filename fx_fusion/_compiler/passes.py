@@ -1,7 +1,5 @@
 """Our two post-grad passes, and the ways to hand them to Inductor."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Find, decide, rewrite, go in place and report: for the backend, `explain` and the tests."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections import Counter

@@ -1,7 +1,5 @@
 """Replaces sites by what their fusions emit."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import getitem

@@ -7,8 +7,6 @@ The new rotation is spelt in plain ops, so that it is then recognised together w
 it. A norm behind the gather stays there: nothing proves that all ranks hold the same weight.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -5,8 +5,6 @@ later on. Where nothing of ours surrounds the compilation, as with `options()` o
 the pass puts the graph back as it found it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 import warnings

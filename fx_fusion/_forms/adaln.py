@@ -1,7 +1,5 @@
 """The form of `fx_fusion::adaln`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Generic
 

@@ -7,8 +7,6 @@ The string names the op's tensors in order, and then spells the form with those 
 It is parsed, never evaluated. Exported programs store it, so what parses today must always parse.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import functools

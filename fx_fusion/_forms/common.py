@@ -1,7 +1,5 @@
 """The parts that several ops' forms have."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Generic, Literal
 

@@ -1,7 +1,5 @@
 """What all forms share: the roles of their fields, and ways to reach their tensors."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Callable, Iterator

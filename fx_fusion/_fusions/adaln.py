@@ -1,7 +1,5 @@
 """AdaLN, and the residual sum in front of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import ClassVar

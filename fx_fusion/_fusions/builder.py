@@ -1,7 +1,5 @@
 """Adds nodes to a post-grad graph, each with the fake value that Inductor expects on it."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Iterable

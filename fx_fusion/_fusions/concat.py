@@ -1,7 +1,5 @@
 """Matmuls that write or read the parts of a concatenation, so that it is no copy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import torch

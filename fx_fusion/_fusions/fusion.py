@@ -1,7 +1,5 @@
 """What the compiler asks of a fusion."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Whether cuBLASLt's GELU epilogue pays on this card. On some it is slower than two kernels."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

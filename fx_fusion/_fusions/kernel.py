@@ -1,7 +1,5 @@
 """What the fusions have in common whose op is one of our kernels, and takes a form."""
 
-from __future__ import annotations
-
 import abc
 import operator
 from collections import Counter

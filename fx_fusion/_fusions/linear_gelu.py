@@ -1,7 +1,5 @@
 """A tanh GELU as the epilogue of its matmul."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """QK norm and RoPE, with the Q and K of one attention in one launch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 

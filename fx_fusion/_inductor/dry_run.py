@@ -1,7 +1,5 @@
 """Tracing and passes without code generation, and without a trace left behind."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence

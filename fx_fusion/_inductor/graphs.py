@@ -1,7 +1,5 @@
 """What a pass needs of Inductor."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """How Inductor turns our ops into code."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The objects that `torch.compile` puts around a backend."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

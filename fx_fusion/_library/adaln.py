@@ -1,7 +1,5 @@
 """`fx_fusion::adaln`: a residual sum, its norm and the norm's modulations, in one launch."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """Input checks that the ops share. An error names the argument, what was expected and what came."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

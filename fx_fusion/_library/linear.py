@@ -1,7 +1,5 @@
 """Linear layers that take over a neighbouring op. cuBLAS does the work."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

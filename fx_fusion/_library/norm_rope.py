@@ -1,7 +1,5 @@
 """`fx_fusion::norm_rope`: QK norm and RoPE of any number of tensors, in one launch."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from fx_fusion._forms import ACTIVATION_DTYPES, Heads, NormRope, Role, tensors_of

@@ -1,7 +1,5 @@
 """Finds what was worked out for an earlier call with the same layouts. This is the hot path."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 

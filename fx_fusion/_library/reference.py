@@ -1,7 +1,5 @@
 """The parts of a form in plain PyTorch. This is what the kernels compute, in float32."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Compiled kernels on disk. The cache is disposable: whatever goes wrong, the entry is rebuilt."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import logging

@@ -1,7 +1,5 @@
 """Loads and launches kernels through the CUDA driver, on torch's current stream."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """CUDA source to a loadable image, through NVRTC. This needs neither a GPU nor a toolkit."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 from typing import Any

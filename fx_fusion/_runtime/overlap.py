@@ -1,7 +1,5 @@
 """Whether strided tensors share memory. Exact, so that Q and K of one buffer are told apart."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from fx_fusion._runtime.strided import Strided

@@ -1,7 +1,5 @@
 """Spells a form as a C++ type, and gathers the words that the type will read at run time."""
 
-from __future__ import annotations
-
 import struct
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """The rule that spreads rows over threads. It never looks at the number of tokens."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

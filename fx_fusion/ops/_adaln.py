@@ -1,7 +1,5 @@
 """AdaLN as plain functions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Literal
 

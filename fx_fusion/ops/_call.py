@@ -1,7 +1,5 @@
 """Gathers a plain function's tensors under the names that its errors will use."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """QK norm and RoPE as plain functions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -5,8 +5,6 @@ Before                                      After
     out = layer_norm(r) * (1 + scale) + shift
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Modulations: `norm · scale + shift`, where scale and shift come from the conditioning."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

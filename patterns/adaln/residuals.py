@@ -1,7 +1,5 @@
 """The sum in front of a norm: `clamp?(base + gates · norm?(branch))`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container
 from dataclasses import dataclass, replace

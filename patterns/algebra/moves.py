@@ -1,7 +1,5 @@
 """For each op that only moves data, where an element of its result comes from."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Picks the tensors that a kernel will read, as far back as its addressing can reach."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """How a proof is given up."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The private torch APIs that the recogniser needs: symbolic sizes and op schemas."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

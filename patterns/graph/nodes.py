@@ -1,7 +1,5 @@
 """Small questions about FX nodes."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping

@@ -3,8 +3,6 @@
 Both go by allow-lists: an op that is not listed here can tell.
 """
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Iterator

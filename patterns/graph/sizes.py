@@ -1,7 +1,5 @@
 """Arithmetic on sizes that may be symbolic. A comparison is true only if it is proved."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

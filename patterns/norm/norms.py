@@ -1,7 +1,5 @@
 """Norms: `(x − mean?) · statistic · weight? + bias?`, in any order and grouping."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

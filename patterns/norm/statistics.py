@@ -1,7 +1,5 @@
 """The denominators of norms: `sqrt(mean(x²) + eps)`, its centred form, and the L2 length."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Tells a QK norm from other norms, by where its result goes."""
 
-from __future__ import annotations
-
 from torch.fx import Node
 
 from fx_fusion.patterns.graph import nodes

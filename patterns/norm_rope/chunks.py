@@ -1,7 +1,5 @@
 """The same arithmetic on each chunk of a tensor, read as arithmetic on the whole of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -8,8 +8,6 @@ A site starts at a rotation or a QK norm, and grows forward over casts and conca
 node is then described backwards, one token range at a time.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Describes a tensor as heads that are normed, rotated or both, one token range at a time."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

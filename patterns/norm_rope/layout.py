@@ -1,7 +1,5 @@
 """Fits the axes of a norm+RoPE site to the op's `[batch, tokens, heads, channels]`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Says why arithmetic that mixes the channels of a head is no rotation that we can fuse."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator
 

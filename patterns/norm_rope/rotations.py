@@ -4,8 +4,6 @@ Rotate-half, interleaved, complex and matrix spellings differ only in ops that `
 through, so they are one case here. Nothing is assumed of the values in the tables.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 The graph itself gets only those simplifications that belong to a site which is fused.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What the finders of one graph share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

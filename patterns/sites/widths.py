@@ -5,8 +5,6 @@ but under `dynamic=True` nothing fixes the widths of a bare function. A guard co
 recompilation, so only the widths of fused sites get one: a norm over time keeps its symbol.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any
