@@ -7,8 +7,9 @@ the form's `x`.
 Exported programs store these class and field names. Add fields with defaults; never rename one.
 """
 
+from fx_fusion._forms.activation import Activation, Columns, Function
 from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
-from fx_fusion._forms.common import Choice, Coefficient, Norm, NormKind
+from fx_fusion._forms.common import Choice, Coefficient, Norm, NormKind, Source
 from fx_fusion._forms.form import (
     ACTIVATION_DTYPES,
     OPERAND_DTYPES,
@@ -21,9 +22,21 @@ from fx_fusion._forms.form import (
     tensors_of,
 )
 from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
+from fx_fusion._forms.sink import (
+    CODE_DTYPES,
+    SATURATING_DTYPES,
+    Codes,
+    Output,
+    Scale,
+    Sink,
+    Step,
+    range_of,
+)
 
 __all__ = [
-    "ACTIVATION_DTYPES", "OPERAND_DTYPES", "AdaLN", "Addend", "Choice", "Coefficient", "Field",
-    "Form", "Heads", "Input", "Joined", "Modulation", "Norm", "NormKind", "NormRope", "Residual",
-    "Role", "Rotation", "Rows", "T", "map_tensors", "tensors_of",
+    "ACTIVATION_DTYPES", "CODE_DTYPES", "OPERAND_DTYPES", "SATURATING_DTYPES", "Activation",
+    "AdaLN", "Addend", "Choice", "Codes", "Coefficient", "Columns", "Field", "Form", "Function",
+    "Heads", "Input", "Joined", "Modulation", "Norm", "NormKind", "NormRope", "Output", "Residual",
+    "Role", "Rotation", "Rows", "Scale", "Sink", "Source", "Step", "T", "map_tensors", "range_of",
+    "tensors_of",
 ]  # fmt: skip

@@ -7,8 +7,9 @@ from typing import Generic
 
 import torch
 
-from fx_fusion._forms.common import Coefficient, Norm
+from fx_fusion._forms.common import Coefficient, Norm, Source
 from fx_fusion._forms.form import Form, Input, Stream, T
+from fx_fusion._forms.sink import Output, Sink, outputs_of
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Addend(Form, Generic[T]):
 
     branch: Stream[T]
     gates: tuple[Coefficient[T], ...] = ()
+    source: Source[T] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,29 @@ class Rows(Form, Generic[T]):
     norm: Norm[T]
     modulations: tuple[Modulation[T], ...]
     residual: Residual[T] | None = None
+    source: Source[T] | None = None
 
 
 @dataclass(frozen=True)
 class AdaLN(Form, Generic[T]):
     """The results of its pieces, concatenated along the last dimension but one.
 
-    With a `residual_dtype` the sum is the first result, and the norm reads it as stored.
+    With a `residual_dtype` the sum is the first result, and the norm reads it as stored. `sinks` is
+    empty, or has an entry for each of `dtypes`.
     """
 
     pieces: tuple[Rows[T], ...]
     dtypes: tuple[torch.dtype, ...]
     residual_dtype: torch.dtype | None = None
+    sinks: tuple[Sink[T] | None, ...] = ()
+
+    @property
+    def values(self) -> list[tuple[torch.dtype, Sink[T] | None]]:
+        """The dtype and the sink of each modulation."""
+        return list(zip(self.dtypes, self.sinks or (None,) * len(self.dtypes), strict=True))
+
+    @property
+    def outputs(self) -> list[Output]:
+        """The op's results, in order."""
+        stored = [Output("sum", self.residual_dtype)] if self.residual_dtype else []
+        return stored + outputs_of(self.values)

@@ -18,16 +18,20 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import torch
 
+from fx_fusion._forms.activation import Activation, Columns
 from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
-from fx_fusion._forms.common import Choice, Coefficient, Norm
+from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
 from fx_fusion._forms.form import Form, fields_of, map_tensors
 from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
+from fx_fusion._forms.sink import Codes, Scale, Sink, Step
 
 # The forms that a string may name.
 _STORED = (
-    Choice, Coefficient, Norm,
+    Choice, Coefficient, Source, Norm,
+    Step, Scale, Codes, Sink,
     Rotation, Heads, Joined, NormRope,
     Addend, Residual, Modulation, Rows, AdaLN,
+    Columns, Activation,
 )  # fmt: skip
 _FORMS = {form.__name__: form for form in _STORED}
 # Every dtype parses, so that the op's own check can name the argument that has a wrong one.

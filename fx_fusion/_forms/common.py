@@ -29,6 +29,14 @@ class Coefficient(Form, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Source(Form, Generic[T]):
+    """Reads the tensor beside it, which may then be int32, as `tensor · product(scales) + bias`."""
+
+    scales: tuple[Coefficient[T], ...] = ()
+    bias: Coefficient[T] | None = None
+
+
+@dataclass(frozen=True)
 class Norm(Form, Generic[T]):
     """`gain · normalised(x) · weight + bias`, over the last dimension or the last two.
 

@@ -7,7 +7,7 @@ from typing import Generic
 
 import torch
 
-from fx_fusion._forms.common import Norm
+from fx_fusion._forms.common import Norm, Source
 from fx_fusion._forms.form import Form, Input, T, Table
 
 
@@ -36,6 +36,7 @@ class Heads(Form, Generic[T]):
     norm: Norm[T] | None = None
     rotation: Rotation[T] | None = None
     rotate_first: bool = False
+    source: Source[T] | None = None
 
 
 @dataclass(frozen=True)

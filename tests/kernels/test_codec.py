@@ -8,6 +8,7 @@ from fx_fusion._forms import codec
 from fx_fusion._forms.codec import Name
 
 x, y, w, m, c, s = map(Name, "xywmcs")
+BIAS = f.Coefficient((c,))
 
 # Exported programs hold such strings. Add to these, but never change one.
 STORED = {
@@ -63,6 +64,50 @@ STORED = {
         dtypes=(torch.bfloat16,),
         residual_dtype=torch.float32,
     ),
+    "x, y, w, c, s -> Activation((Columns(x), Columns(y, function='silu', other=w, "
+    "source=Source(scales=(Coefficient((s,)),)), other_source=Source(bias=Coefficient((c,))))), "
+    "bfloat16, sink=Sink(Codes(float8_e4m3fn, steps=(Step('over', value=448.0), "
+    "Step('round', value=bfloat16)), low=-448.0, high=448.0), "
+    "scales=(Scale((Step('reciprocal'),), float32),), group=128, keep=True))": f.Activation(
+        pieces=(
+            f.Columns(x=x),
+            f.Columns(y, "silu", w, f.Source((f.Coefficient((s,)),)), f.Source((), BIAS)),
+        ),
+        dtype=torch.bfloat16,
+        sink=f.Sink(
+            f.Codes(
+                torch.float8_e4m3fn,
+                (f.Step("over", 448.0), f.Step("round", torch.bfloat16)),
+                low=-448.0,
+                high=448.0,
+            ),
+            (f.Scale((f.Step("reciprocal"),), torch.float32),),
+            128,
+            True,
+        ),
+    ),
+    "x, y, w, c, s -> AdaLN((Rows(x, Norm('rms', 0.0), (Modulation(), Modulation()), "
+    "residual=Residual(y, earlier=(Addend(w, source=Source()),)), "
+    "source=Source(bias=Coefficient((c,)))),), (float16, float16), sinks=(None, Sink(Codes(int8, "
+    "given=s, multiply=True, rounded_to=float16, to_integer=True, saturate=True))))": f.AdaLN(
+        pieces=(
+            f.Rows(
+                x,
+                f.Norm("rms", 0.0),
+                (f.Modulation(), f.Modulation()),
+                f.Residual(y, earlier=(f.Addend(w, (), f.Source()),)),
+                f.Source(bias=BIAS),
+            ),
+        ),
+        dtypes=(torch.float16, torch.float16),
+        sinks=(
+            None,
+            f.Sink(f.Codes(torch.int8, (), s, True, torch.float16, True, None, None, True)),
+        ),
+    ),
+    "x, c -> Heads(x, source=Source(bias=Coefficient((c,))))": (
+        f.Heads(x, None, None, False, f.Source(bias=BIAS))
+    ),
 }
 
 
@@ -77,6 +122,21 @@ def test_a_stored_string_parses_and_round_trips(text, form):
 def test_a_number_keeps_every_bit(number):
     form = f.Coefficient((w,), constant=number)
     assert codec.decode(codec.encode([w], form)) == (("w",), form)
+
+
+def test_stored_values_come_before_codes_and_scales():
+    scales = f.Scale((), torch.float32), f.Scale((), torch.float16)
+    sinks = f.Sink(f.Codes(torch.int8), scales), f.Sink(None, scales[:1], keep=True), None
+    form = f.AdaLN((), (torch.bfloat16,) * 3, torch.float32, sinks)
+    assert form.outputs == [
+        f.Output("sum", torch.float32),
+        f.Output("value", torch.bfloat16, value=1),
+        f.Output("value", torch.bfloat16, value=2),
+        f.Output("codes", torch.int8, value=0),
+        f.Output("scale", torch.float32, value=0, scale=0),
+        f.Output("scale", torch.float16, value=0, scale=1),
+        f.Output("scale", torch.float32, value=1, scale=0),
+    ]
 
 
 def test_bind_puts_each_tensor_at_its_name():
@@ -107,6 +167,9 @@ def test_bind_puts_each_tensor_at_its_name():
         "x -> Norm('max', 0.0)",
         "x -> Rotation(x, x, True, signs=(1.0, 1, 1, 1))",
         "x -> Coefficient([x])",
+        "x -> Columns(x, 'relu')",
+        "x -> Step('times', x)",
+        "x -> Sink(None, group=128.0)",
     ],
 )
 def test_anything_else_is_an_error(text):

@@ -1,0 +1,120 @@
+"""A quantiser as data: what becomes of a result on its way to memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal
+
+import torch
+
+from fx_fusion._forms.form import Form, T
+
+CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+
+StepKind = Literal["times", "over", "under", "plus", "at_least", "at_most", "reciprocal", "round"]
+
+
+@dataclass(frozen=True)
+class Step(Form):
+    """One correctly rounded float32 operation on a number `s`. Each keeps a NaN.
+
+    times:  s · value       plus:      s + value         reciprocal:  1 / s
+    over:   s / value       at_least:  max(s, value)     round:       s in the dtype `value`
+    under:  value / s       at_most:   min(s, value)
+    """
+
+    kind: StepKind
+    value: float | torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class Scale(Form):
+    """A result with one number for each group: `steps` applied to its absolute maximum."""
+
+    steps: tuple[Step, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Codes(Form, Generic[T]):
+    """An 8-bit result. Its factor is `steps` applied to `given`, or else to the group's maximum.
+
+    Each value is divided by the factor, and then meets the fields from `rounded_to` on, in order.
+    The cast rounds to the nearest even float, or truncates to an integer. Unless it saturates, an
+    overflow gives NaN in e4m3fn and infinity in e5m2, and wraps in int8.
+    """
+
+    dtype: torch.dtype
+    steps: tuple[Step, ...] = ()
+    given: T | None = None  # broadcasts against the whole result
+    multiply: bool = False  # by the factor, in place of the division
+    rounded_to: torch.dtype | None = None
+    to_integer: bool = False  # ties go to even
+    low: float | None = None
+    high: float | None = None
+    saturate: bool = False
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The one clamp that `low`, `high` and `saturate` come to."""
+        low = -math.inf if self.low is None else self.low
+        high = math.inf if self.high is None else self.high
+        if not self.saturate:
+            return low, high
+        least, most = range_of(self.dtype)
+        return min(max(low, least), most), min(max(high, least), most)
+
+
+@dataclass(frozen=True)
+class Sink(Form, Generic[T]):
+    """Quantises a result after rounding it to its dtype, and stores it too only with `keep`.
+
+    A group is that many neighbouring channels, or else the row. Scales are `[..., groups]`. This
+    is `s = (amax(abs(x)) / 448).float()` with `(x.float() / s).clamp(-448, 448)` in e4m3fn:
+
+        steps = Step("over", 448.0), Step("round", bfloat16)
+        Sink(Codes(float8_e4m3fn, steps, low=-448.0, high=448.0), (Scale(steps, float32),))
+    """
+
+    codes: Codes[T] | None
+    scales: tuple[Scale, ...] = ()
+    group: int | None = None
+    keep: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one of an op's results holds."""
+
+    kind: Literal["sum", "value", "codes", "scale"]
+    dtype: torch.dtype
+    value: int = 0  # the position of the value that it is, or that it quantises
+    scale: int = 0  # its position in `Sink.scales`
+
+
+def outputs_of(values: Sequence[tuple[torch.dtype, Sink[Any] | None]]) -> list[Output]:
+    """Each value that is stored, and then for each sink its codes and its scales."""
+    stored, quantised = [], []
+    for index, (dtype, sink) in enumerate(values):
+        if sink is None or sink.keep:
+            stored.append(Output("value", dtype, index))
+        if sink is not None:
+            quantised += [Output("codes", sink.codes.dtype, index)] if sink.codes else []
+            quantised += [Output("scale", s.dtype, index, at) for at, s in enumerate(sink.scales)]
+    return stored + quantised
+
+
+def range_of(dtype: torch.dtype) -> tuple[float, float]:
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def _cast_saturates(dtype: torch.dtype) -> bool:
+    most = range_of(dtype)[1]
+    return torch.tensor(2 * most, dtype=torch.float32, device="cpu").to(dtype).item() == most
+
+
+# The dtypes to which this torch's own cast saturates: e4m3fn in 2.14, and none in 2.11.
+SATURATING_DTYPES = tuple(filter(_cast_saturates, CODE_DTYPES))
