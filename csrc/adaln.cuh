@@ -3,6 +3,7 @@
 
 #include "grid.cuh"
 #include "norm.cuh"
+#include "sink.cuh"
 
 namespace fx_fusion {
 
@@ -54,12 +55,12 @@ struct Residual {
   }
 };
 
-template <class Out, class Scale, class Shift>
+template <class Sink, class Scale, class Shift>
 struct Modulation {
   template <class Tile>
   static __device__ __forceinline__ void apply(Tile tile) {
     tile.template affine<Scale, Shift>();
-    tile.template store<Out>();
+    drain<Sink>(tile);
   }
 };
 

@@ -1,50 +1,9 @@
 // RMS, layer and L2 norms of a tile.
 #pragma once
 
-#include "tile.cuh"
+#include "team.cuh"
 
 namespace fx_fusion {
-
-// Sums over each run of kTeam threads in a warp.
-template <int kTeam>
-__device__ __forceinline__ float warp_sum(float sum) {
-  constexpr u32 kAll = 0xffffffffu;
-  if constexpr (kWarp % kTeam == 0) {
-#pragma unroll
-    for (int step = kTeam / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kAll, sum, step);
-    return sum;
-  } else {
-    const int at = threadIdx.x % kWarp, lane = at % kTeam;
-#pragma unroll
-    for (int step = 1; step < kTeam; step *= 2) {
-      const float later = __shfl_sync(kAll, sum, at + step);
-      if (lane + step < kTeam) sum += later;
-    }
-    return __shfl_sync(kAll, sum, at - lane);
-  }
-}
-
-// Sums over a team, which lies within a warp, or is the whole block. Each Use has its own scratch
-// memory, so that no barrier is needed between two sums.
-template <int kTeam, class Use, int N>
-__device__ __forceinline__ void team_sum(float (&sums)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) sums[i] = warp_sum<(kTeam < kWarp ? kTeam : kWarp)>(sums[i]);
-  if constexpr (kTeam > kWarp) {
-    __shared__ float partial[N][kTeam / kWarp];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (threadIdx.x % kWarp == 0) partial[i][threadIdx.x / kWarp] = sums[i];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      sums[i] = partial[i][0];
-#pragma unroll
-      for (int warp = 1; warp < kTeam / kWarp; ++warp) sums[i] += partial[i][warp];
-    }
-  }
-}
 
 enum class NormKind { rms, layer, l2 };
 

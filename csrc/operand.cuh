@@ -23,7 +23,9 @@ struct Division {
 };
 
 // Stands for a part that a site does not have.
-struct Absent {};
+struct Absent {
+  using Type = boolean;  // lets a kernel declare registers for it, which it then never uses
+};
 
 template <class T>
 constexpr bool kPresent = true;
@@ -85,6 +87,13 @@ struct Operand {
     packed.template write<kWidth<N>, kRole>(to, kDense ? kWidth<N> : step(row));
   }
 
+  template <int N>
+  static __device__ __forceinline__ void unpack(float (&values)[N], const Packed<T, N>& packed,
+                                                const Row&, int) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = packed[i];
+  }
+
   static __device__ __forceinline__ float value(const Row& row) { return load<1>(row, 0)[0]; }
 
   template <int N>
@@ -92,6 +101,19 @@ struct Operand {
     const auto packed = load<N>(row, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += packed[i];
+  }
+};
+
+// An operand with one value for a whole row.
+template <class Tensor>
+struct PerRow {
+  static constexpr bool kVaries = Tensor::kVaries;
+
+  template <int N>
+  static __device__ __forceinline__ void add_to(float (&sum)[N], const Row& row, int) {
+    const float value = Tensor::value(row);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] += value;
   }
 };
 
@@ -124,6 +146,32 @@ struct Coefficient {
       if constexpr (kPresent<Constant>) sum[i] += Constant::value(row);
       if constexpr (kTanh) sum[i] = tanhf(sum[i]);
     }
+  }
+};
+
+// An operand whose values are X · product(Scales) + Bias.
+template <class X, class Bias, class... Scales>
+struct Source : X {
+  template <int N>
+  static __device__ __forceinline__ void unpack(float (&values)[N],
+                                                const Packed<typename X::Type, N>& packed,
+                                                const Row& row, int column) {
+    X::unpack(values, packed, row, column);
+    (scale<Scales>(values, row, column), ...);
+    if constexpr (kPresent<Bias>) {
+      float bias[N];
+      Bias::evaluate(bias, row, column);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] += bias[i];
+    }
+  }
+
+  template <class Scale, int N>
+  static __device__ __forceinline__ void scale(float (&values)[N], const Row& row, int column) {
+    float factors[N];
+    Scale::evaluate(factors, row, column);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] *= factors[i];
   }
 };
 

@@ -1,11 +1,12 @@
-// Short vectors of any float type, held in registers as they lie in memory.
+// Short vectors of any type, held in registers as they lie in memory.
 #pragma once
 
 #include "ptx.cuh"
 
 namespace fx_fusion {
 
-// Each type reads element `i` from 32-bit words, and rounds floats into word `w`.
+// Each type reads element `i` from 32-bit words, and rounds floats into word `w`. `larger` keeps
+// the larger magnitudes of two words.
 struct bf16 {
   static constexpr int kBytes = 2;
   static __device__ __forceinline__ float get(const u32* words, int i) {
@@ -14,6 +15,7 @@ struct bf16 {
   static __device__ __forceinline__ u32 word(const float* values, int w, int count) {
     return pack_bfloats(values[2 * w], count > 1 ? values[2 * w + 1] : 0.f);
   }
+  static __device__ __forceinline__ u32 larger(u32 a, u32 b) { return larger_bfloats(a, b); }
 };
 
 struct f16 {
@@ -24,6 +26,7 @@ struct f16 {
   static __device__ __forceinline__ u32 word(const float* values, int w, int count) {
     return pack_halves(values[2 * w], count > 1 ? values[2 * w + 1] : 0.f);
   }
+  static __device__ __forceinline__ u32 larger(u32 a, u32 b) { return larger_halves(a, b); }
 };
 
 struct f32 {
@@ -34,6 +37,9 @@ struct f32 {
   static __device__ __forceinline__ u32 word(const float* values, int w, int) {
     return __float_as_uint(values[w]);
   }
+  static __device__ __forceinline__ u32 larger(u32 a, u32 b) {
+    return __float_as_uint(max_or_nan(fabsf(__uint_as_float(a)), fabsf(__uint_as_float(b))));
+  }
 };
 
 struct f64 {
@@ -41,6 +47,11 @@ struct f64 {
   static __device__ __forceinline__ float get(const u32* words, int i) {
     return float(__hiloint2double(int(words[2 * i + 1]), int(words[2 * i])));
   }
+};
+
+struct i32 {
+  static constexpr int kBytes = 4;
+  static __device__ __forceinline__ float get(const u32* words, int i) { return int(words[i]); }
 };
 
 struct boolean {
@@ -95,7 +106,9 @@ struct Packed {
 #pragma unroll
     for (int i = 0; i < kBytes / kWidth; ++i) {
       char* at = to + i * gap;
-      if constexpr (kWidth == 2) {
+      if constexpr (kWidth == 1) {
+        *at = char(words[i / 4] >> (i % 4 * 8));
+      } else if constexpr (kWidth == 2) {
         *reinterpret_cast<u16*>(at) = u16(words[i / 2] >> (i % 2 * 16));
       } else if constexpr (kWidth == 16 && kRole == Role::streamed) {
         store_once(at, words + 4 * i);

@@ -27,6 +27,82 @@ __device__ __forceinline__ u32 pack_bfloats(float low, float high) {
   return bits;
 }
 
+// Each of these three packs four values, and saturates. The first two need sm_89.
+
+__device__ __forceinline__ u32 pack_e4m3(const float* values) {
+  u32 bits;
+  asm("{ .reg .b16 low, high;"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(bits)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return bits;
+}
+
+__device__ __forceinline__ u32 pack_e5m2(const float* values) {
+  u32 bits;
+  asm("{ .reg .b16 low, high;"
+      "  cvt.rn.satfinite.e5m2x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e5m2x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(bits)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return bits;
+}
+
+__device__ __forceinline__ u32 pack_int8(const int* values) {
+  u32 bits;
+  asm("{ .reg .b32 high;"
+      "  cvt.pack.sat.s8.s32.b32 high, %4, %3, 0;"
+      "  cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(bits)
+      : "r"(values[0]), "r"(values[1]), "r"(values[2]), "r"(values[3]));
+  return bits;
+}
+
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// In each half of a word, these two give the larger magnitude with any sign, or NaN.
+
+__device__ __forceinline__ u32 larger_halves(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+  asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(a) : "r"(a & 0x7fff7fffu), "r"(b & 0x7fff7fffu));
+#endif
+  return a;
+}
+
+__device__ __forceinline__ u32 larger_bfloats(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#else
+  asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(a & 0x7fff7fffu), "r"(b & 0x7fff7fffu));
+#endif
+  return a;
+}
+
+// These two are one instruction each. They are good to 2 ulp, and take a subnormal for zero.
+
+__device__ __forceinline__ float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float quick_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Reads 16 bytes. As volatile statements, these are issued before the arithmetic, in one run.
 __device__ __forceinline__ void load_now(const void* from, u32* words) {
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -24,6 +24,12 @@ struct Tile {
   // A short row stays within one warp, which may leave that warp's last threads spare.
   static constexpr int kBusy = kLanes < kWarp ? kWarp / kLanes * kLanes : kWarp;
   static constexpr int kUnits = kThreads / kWarp * kBusy / kLanes;
+  static constexpr Role kAccess = kRole;
+
+  // The same threads on the same rows of a narrower tensor.
+  template <int kColumns>
+  using Narrowed = Tile<kAt, Threads, kColumns, Vector, Lanes, (kColumns / Vector - 1) / Lanes + 1,
+                        Items, Half, kEven, kRole>;
 
   float values[kItems][kChunks][kVector];
   Row origin;
@@ -48,6 +54,12 @@ struct Tile {
     constexpr bool kSmall = kUnits * kItems * kWidth < 1536;
     constexpr u32 kLastWave = 4096;
     if (!kSmall || blockIdx.x + kLastWave >= gridDim.x) let_next_kernel_start();
+  }
+
+  // To save registers, ptxas moves loads down among the arithmetic, where each is waited for anew.
+  // It moves none past a trap, and this one never fires: there is no launch without rows.
+  __device__ __forceinline__ void issue_loads() const {
+    if (items == 0) __trap();
   }
 
   // Threads past the edge keep running, for the shuffles and barriers. They get a valid position,
@@ -104,17 +116,22 @@ struct Tile {
   template <class Source>
   __device__ __forceinline__ Fetched<Source> fetch() {
     Fetched<Source> fetched;
-    for_each([&](int item, int chunk) {
-      if (has_chunk(chunk)) {
-        fetched.at[item][chunk] = Source::template load<kVector, kRole>(row(item), column(chunk));
-      }
-    });
+    for_each([&](int item, int chunk) { fetch(fetched, item, chunk); });
     return fetched;
   }
 
   template <class Source>
+  __device__ __forceinline__ void fetch(Fetched<Source>& fetched, int item, int chunk) const {
+    if (has_chunk(chunk)) {
+      fetched.at[item][chunk] = Source::template load<kVector, kRole>(row(item), column(chunk));
+    }
+  }
+
+  template <class Source>
   __device__ __forceinline__ void assign(const Fetched<Source>& fetched) {
-    for_each_value([&](float& x, int item, int chunk, int i) { x = fetched.at[item][chunk][i]; });
+    for_each([&](int item, int chunk) {
+      Source::unpack(values[item][chunk], fetched.at[item][chunk], row(item), column(chunk));
+    });
   }
 
   __device__ __forceinline__ void add(const Tile& other) {

@@ -24,19 +24,21 @@ from fx_fusion._forms.form import (
 from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
 from fx_fusion._forms.sink import (
     CODE_DTYPES,
+    GROUPS,
     SATURATING_DTYPES,
     Codes,
     Output,
     Scale,
     Sink,
     Step,
+    outputs_of,
     range_of,
 )
 
 __all__ = [
-    "ACTIVATION_DTYPES", "CODE_DTYPES", "OPERAND_DTYPES", "SATURATING_DTYPES", "Activation",
-    "AdaLN", "Addend", "Choice", "Codes", "Coefficient", "Columns", "Field", "Form", "Function",
-    "Heads", "Input", "Joined", "Modulation", "Norm", "NormKind", "NormRope", "Output", "Residual",
-    "Role", "Rotation", "Rows", "Scale", "Sink", "Source", "Step", "T", "map_tensors", "range_of",
-    "tensors_of",
+    "ACTIVATION_DTYPES", "CODE_DTYPES", "GROUPS", "OPERAND_DTYPES", "SATURATING_DTYPES",
+    "Activation", "AdaLN", "Addend", "Choice", "Codes", "Coefficient", "Columns", "Field", "Form",
+    "Function", "Heads", "Input", "Joined", "Modulation", "Norm", "NormKind", "NormRope", "Output",
+    "Residual", "Role", "Rotation", "Rows", "Scale", "Sink", "Source", "Step", "T", "map_tensors",
+    "outputs_of", "range_of", "tensors_of",
 ]  # fmt: skip

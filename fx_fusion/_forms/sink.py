@@ -12,6 +12,7 @@ import torch
 from fx_fusion._forms.form import Form, T
 
 CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+GROUPS = (8, 16, 32, 64, 128, 256)  # a thread holds up to 8 channels of one, and a warp all
 
 StepKind = Literal["times", "over", "under", "plus", "at_least", "at_most", "reciprocal", "round"]
 

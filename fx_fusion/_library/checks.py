@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from fx_fusion._forms import OPERAND_DTYPES, Choice, Coefficient, Norm
+from fx_fusion._forms import ACTIVATION_DTYPES, OPERAND_DTYPES, Choice, Coefficient, Norm, Source
 from fx_fusion._runtime.strided import Strided
 
 MOST_CHANNELS = 32768  # a norm's values stay in the registers of one block
@@ -60,6 +60,13 @@ def check_coefficient(coefficient: Coefficient[Strided] | None, shape: Sequence[
             check_operand(term.otherwise, shape)
         else:
             check_operand(term, shape)
+
+
+def check_input(tensor: Strided, source: Source[Strided] | None, shape: Sequence[int]) -> None:
+    """A large input, which may be int32 if it has a source."""
+    check_operand(tensor, shape, (*ACTIVATION_DTYPES, torch.int32) if source else ACTIVATION_DTYPES)
+    for coefficient in (*source.scales, source.bias) if source else ():
+        check_coefficient(coefficient, shape)
 
 
 def check_norm(norm: Norm[Strided] | None, shape: Sequence[int]) -> None:

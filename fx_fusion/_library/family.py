@@ -68,31 +68,35 @@ class Family(abc.ABC, Generic[F]):
 
     @abc.abstractmethod
     def reference(self, form: Any) -> list[list[Tensor]]:
-        """The float32 value of each piece of each result."""
+        """Each piece of each result, in float32 or in the result's dtype."""
 
     @abc.abstractmethod
     def add_tasks(self, program: Program, form: F, outputs: list[list[Strided]]) -> None:
         """Spells the kernel that writes each piece of each result to its output."""
 
+    def check_in_place(self, form: F) -> None:
+        """Raises unless the first results of `form` are of a kind that can replace its inputs."""
+
     def define(self) -> tuple[Any, Any]:
         """Registers the op and its twin, and returns them."""
-        for in_place in (False, True):
-            name = self.name + "_" * in_place
-            returns = "Tensor[]" if self.twin_returns or not in_place else "()"
-            inputs = "Tensor(a!)[]" if in_place else "Tensor[]"
-            schema = f"{name}({inputs} inputs, Tensor[] operands, str form) -> {returns}"
-            # Both take any strides, but on the functional op this tag would override the layout
-            # that the rewrite asks Inductor for.
-            layout = (torch.Tag.flexible_layout,) if in_place else ()
-            LIBRARY.define(schema, tags=(*layout, torch.Tag.pt2_compliant_tag))
-            op = Op(self, in_place)
-            LIBRARY.impl(name, op.run_reference, "CPU")
-            LIBRARY.impl(name, op.run_kernel, "CUDA")
-            if in_place:
-                LIBRARY.impl(name, op.run_functionalized, "Functionalize")
-            torch.library.register_fake(f"fx_fusion::{name}", op.run_fake, lib=LIBRARY)
-        ops = torch.ops.fx_fusion
-        return getattr(ops, self.name).default, getattr(ops, f"{self.name}_").default
+        return self.define_op(in_place=False), self.define_op(in_place=True)
+
+    def define_op(self, *, in_place: bool) -> Any:
+        name = self.name + "_" * in_place
+        returns = "Tensor[]" if self.twin_returns or not in_place else "()"
+        inputs = "Tensor(a!)[]" if in_place else "Tensor[]"
+        schema = f"{name}({inputs} inputs, Tensor[] operands, str form) -> {returns}"
+        # Both take any strides, but on the functional op this tag would override the layout
+        # that the rewrite asks Inductor for.
+        layout = (torch.Tag.flexible_layout,) if in_place else ()
+        LIBRARY.define(schema, tags=(*layout, torch.Tag.pt2_compliant_tag))
+        op = Op(self, in_place)
+        LIBRARY.impl(name, op.run_reference, "CPU")
+        LIBRARY.impl(name, op.run_kernel, "CUDA")
+        if in_place:
+            LIBRARY.impl(name, op.run_functionalized, "Functionalize")
+        torch.library.register_fake(f"fx_fusion::{name}", op.run_fake, lib=LIBRARY)
+        return getattr(torch.ops.fx_fusion, name).default
 
 
 class Plan:
@@ -112,6 +116,8 @@ class Plan:
         pieces = [x.slot for x in tensors_of(self.form, Role.INPUT)]
         require(pieces == list(range(inputs)), "inputs", "the x of each piece, in order", text)
         family.check(self.form)
+        if op.in_place:
+            family.check_in_place(self.form)
 
         self.fresh: list[Result] = []
         self.outputs: list[list[Strided]] = []

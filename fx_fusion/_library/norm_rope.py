@@ -56,7 +56,7 @@ class NormRopeFamily(Family[NormRope[Strided]]):
         tilings = tile([_work(piece, in_place=output is piece.x) for piece, output in pairs])
         for piece, output, tiling in zip(pieces, targets, tilings, strict=True):
             shape = program.tile(tiling)
-            tensors = program.activation(piece.x), program.activation(output)
+            tensors = program.activation(piece.x, piece.source), program.activation(output)
             steps = program.norm(piece.norm, tiling), program.rotation(piece.rotation, shape)
             task = template("NormRope", shape, *tensors, *steps, piece.rotate_first)
             program.add_task(task, tiling)
@@ -64,7 +64,7 @@ class NormRopeFamily(Family[NormRope[Strided]]):
 
 def _check_piece(piece: Heads[Strided]) -> None:
     x, rotation = piece.x, piece.rotation
-    checks.check_dtype(x.name, x.dtype, ACTIVATION_DTYPES)
+    checks.check_input(x, piece.source, x.shape)
     require(len(x.shape) == 4, x.name, "[batch, tokens, heads, channels]", list(x.shape))
     *rows, width = x.shape
     checks.check_width(x.name, width * (rows[2] if piece.norm and piece.norm.across_heads else 1))
@@ -83,7 +83,7 @@ def _check_piece(piece: Heads[Strided]) -> None:
 
 
 def _reference(piece: Heads[Tensor]) -> Tensor:
-    x = piece.x.float()
+    x = reference.read(piece.x, piece.source)
     if piece.rotate_first:
         return reference.normalise(reference.rotate(x, piece.rotation), piece.norm)
     return reference.rotate(reference.normalise(x, piece.norm), piece.rotation)
@@ -127,7 +127,8 @@ def _is_plain(piece: Heads[Strided]) -> bool:
     """Whether the piece is known to fit the registers of `_LEAN_THREADS` without a spill."""
     norm, tensors, tables = piece.norm, [*tensors_of(piece)], [*tensors_of(piece, Role.TABLE)]
     is_narrow = all(each.dtype.itemsize <= (4 if each in tables else 2) for each in tensors)
-    return is_narrow and len(tensors) <= 4 and norm is not None and norm.kind == "rms"
+    is_few = len(tensors) <= 4 and piece.source is None
+    return is_narrow and is_few and norm is not None and norm.kind == "rms"
 
 
 def _items(heads: int, most: int) -> int:

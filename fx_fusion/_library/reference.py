@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import Choice, Coefficient, Norm, Rotation
+from fx_fusion._forms import Choice, Coefficient, Norm, Rotation, Source
 
 
 def evaluate(coefficient: Coefficient[Tensor]) -> Tensor:
@@ -25,6 +27,12 @@ def affine(
     if scale is not None:
         x = x * evaluate(scale)
     return x if shift is None else x + evaluate(shift)
+
+
+def read(x: Tensor, source: Source[Tensor] | None) -> Tensor:
+    if source is None:
+        return x.float()
+    return affine(functools.reduce(affine, source.scales, x.float()), None, source.bias)
 
 
 def normalise(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:

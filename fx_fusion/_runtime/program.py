@@ -7,17 +7,21 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fx_fusion._forms import Choice, Coefficient, Norm, Rotation
+from fx_fusion._forms import Choice, Coefficient, Norm, Rotation, Source
 from fx_fusion._runtime.strided import Strided, alignment_of
 from fx_fusion._runtime.tiling import Tiling
 
 ABSENT = "Absent"
-_TYPES = {
+TYPES = {
     torch.bfloat16: "bf16",
     torch.float16: "f16",
     torch.float32: "f32",
     torch.float64: "f64",
+    torch.int32: "i32",
     torch.bool: "boolean",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.int8: "i8",
 }
 _BLOCKS_IN_A_ROUND = 256  # a few megabytes, which any L2 holds
 _MOST_UNITS = 2**31 - 2**24  # leaves the padding of the last round within the grid's limit
@@ -99,11 +103,18 @@ class Program:
         alignment = alignment_of([tensor.alignment, offset, *rows])
         varies = rows[-1] != 0 if varies is None else varies
         layout = (len(tensor.shape), alignment, dense, varies)
-        return template("Operand", _TYPES[tensor.dtype], tensor.slot, at, *layout)
+        return template("Operand", TYPES[tensor.dtype], tensor.slot, at, *layout)
 
-    def activation(self, tensor: Strided | None) -> str:
+    def scalars(self, tensor: Strided, *, varies: bool | None = None) -> str:
+        """An operand that is reached one element at a time. Its alignment may follow the tokens."""
+        return self.operand(replace(tensor, alignment=tensor.dtype.itemsize), varies=varies)
+
+    def activation(self, tensor: Strided | None, source: Source[Strided] | None = None) -> str:
         """An operand taken to vary by item, so that one token needs no kernel of its own."""
-        return self.operand(tensor, varies=True)
+        operand = self.operand(tensor, varies=True)
+        if source is None:
+            return operand
+        return template("Source", operand, *map(self.coefficient, (source.bias, *source.scales)))
 
     def coefficient(self, coefficient: Coefficient[Strided] | None) -> str:
         if coefficient is None:
@@ -161,7 +172,9 @@ class Program:
     def _term(self, term: Strided | Choice[Strided]) -> str:
         if isinstance(term, Choice):
             return template("Choice", *map(self.operand, (term.mask, term.chosen, term.otherwise)))
-        return self.operand(term)
+        return (
+            self.operand(term) if term.varies_by_column else template("PerRow", self.scalars(term))
+        )
 
     def _table(self, table: Strided) -> str:
         *_, pair_step, entry_step = table.broadcast_strides(2)

@@ -25,6 +25,10 @@ class Strided:
         shape, strides = tuple(tensor.shape), tensor.stride()
         return Strided(slot, name, tensor.dtype, shape, strides, alignment_of([pointer]))
 
+    @property
+    def varies_by_column(self) -> bool:
+        return self.broadcast_strides(1)[-1] != 0
+
     def narrow(self, dim: int, start: int, length: int) -> Strided:
         shape = list(self.shape)
         shape[dim] = length

@@ -23,6 +23,7 @@ class Work:
     items_are_heads: bool = False
     streams: bool = False  # whether the caches should let go of the activations
     resident: int | None = None  # the threads that an SM must hold; None lets the compiler choose
+    group: int = 0  # the neighbouring columns that share a maximum, if not the whole row
 
     @property
     def span(self) -> int:
@@ -38,6 +39,8 @@ class Work:
         lanes = _ceil_div(self.slots * self.span, self.chunks)
         if lanes > WARP:
             return lanes
+        if self.group:  # its threads must be an aligned run within a warp
+            return max(_power_of_two(lanes), self.group // self.vector)
         # The rows of one norm must lie side by side, with no spare thread between them.
         return _power_of_two(lanes) if self.across else WARP // (WARP // lanes)
 
@@ -94,6 +97,11 @@ class Tiling:
 def widest_vector(dtype_bytes: int, *lengths: int) -> int:
     """The most columns, up to 16 bytes of them, that divide all of `lengths`."""
     return math.gcd(16 // dtype_bytes, *lengths)
+
+
+def vector_for_group(vector: int, group: int) -> int:
+    """`vector`, widened until one warp holds `group` columns."""
+    return max(vector, group // WARP)
 
 
 def tile(works: list[Work]) -> list[Tiling]:

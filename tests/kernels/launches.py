@@ -3,6 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fx_fusion._library.activation import ActivationFamily
 from fx_fusion._library.adaln import AdaLNFamily
 from fx_fusion._library.family import Op
 from fx_fusion._library.norm_rope import NormRopeFamily
@@ -12,7 +13,7 @@ _OPS = {
     getattr(torch.ops.fx_fusion, family.name + "_" * in_place).default: Op(family, in_place)
     for family in (NormRopeFamily(), AdaLNFamily())
     for in_place in (False, True)
-}
+} | {torch.ops.fx_fusion.activation.default: Op(ActivationFamily(), in_place=False)}
 
 
 class Launches(TorchDispatchMode):
@@ -27,7 +28,10 @@ class Launches(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         inputs, operands, form = args
         plan, _ = _OPS[func].plan(inputs, operands, form)
-        fresh = [result.fill_(torch.nan) for result in plan.allocate()]
+        fresh = [
+            result.fill_(torch.nan if result.is_floating_point() else 99)
+            for result in plan.allocate()
+        ]
         if any(x.numel() for x in inputs):
             self._execute(plan.launch(), [*inputs, *operands, *fresh])
         return fresh if func._schema.returns else None

@@ -15,9 +15,11 @@ struct Index {
 };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 
+inline void __trap() { __builtin_trap(); }
 void __syncthreads();
 float __shfl_sync(unsigned mask, float value, int lane);
 float __shfl_xor_sync(unsigned mask, float value, int distance);
+unsigned __reduce_max_sync(unsigned mask, unsigned value);
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -29,7 +31,20 @@ inline double __hiloint2double(int high, int low) {
 extern "C" float sqrtf(float) noexcept;
 extern "C" float tanhf(float) noexcept;
 extern "C" float fmaf(float, float, float) noexcept;
+extern "C" float fabsf(float) noexcept;
+extern "C" float rintf(float) noexcept;
+extern "C" float expf(float) noexcept;
+extern "C" float exp2f(float) noexcept;
+extern "C" float erff(float) noexcept;
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+
+inline int __float2int_rz(float value) {
+  if (value != value) return 0;
+  return value >= 0x1p31f ? 0x7fffffff : value < -0x1p31f ? -0x7fffffff - 1 : int(value);
+}
+inline int __float2int_rn(float value) { return __float2int_rz(rintf(value)); }
 
 namespace fx_fusion {
 
@@ -47,6 +62,29 @@ inline u32 pack_bfloats(float low, float high) {
   };
   return round(low) | round(high) << 16;
 }
+
+inline u32 pack_int8(const int* values) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) {
+    word |= u32((values[i] < -128 ? -128 : values[i] > 127 ? 127 : values[i]) & 0xff) << 8 * i;
+  }
+  return word;
+}
+
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+inline float min_or_nan(float a, float b) { return a != a || a < b ? a : b; }
+
+// In both formats the bits of magnitudes sort as they do. The signs are those that a GPU gives.
+inline u32 larger_halves(u32 a, u32 b) {
+  const auto larger = [&](u32 mask) { return (a & mask) > (b & mask) ? a & mask : b & mask; };
+  return larger(0x7fff0000u) | larger(0x7fffu) | ((a ^ b) & 0x80008000u);
+}
+
+inline u32 larger_bfloats(u32 a, u32 b) { return larger_halves(a, b); }
+
+inline float flushed(float value) { return fabsf(value) < 0x1p-126f ? 0.f * value : value; }
+inline float quick_exp2(float value) { return flushed(exp2f(value)); }
+inline float quick_reciprocal(float value) { return flushed(1.f / flushed(value)); }
 
 inline void wait_for_earlier_kernels() {}
 inline void let_next_kernel_start() {}

@@ -133,6 +133,15 @@ float __shfl_xor_sync(unsigned mask, float value, int distance) {
   return shuffle(mask, value, threadIdx.x ^ distance, __builtin_return_address(0));
 }
 
+unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+  shuffle(mask, __uint_as_float(value), 0, __builtin_return_address(0));
+  for (unsigned lane = 0; lane < kWarp; ++lane) {
+    const unsigned other = __float_as_uint(threads[threadIdx.x / kWarp * kWarp + lane].published);
+    if (other > value) value = other;
+  }
+  return value;
+}
+
 int main() {
   kernel = kernels[read_number()];
   backwards = read_number();

@@ -1,0 +1,127 @@
+"""`fx_fusion::activation`: activations and gates, their concatenation and its quantiser."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fx_fusion._forms import ACTIVATION_DTYPES, Activation, Columns, Role, tensors_of
+from fx_fusion._library import checks, quantiser, reference, sinks
+from fx_fusion._library.checks import require
+from fx_fusion._library.family import Family, Result
+from fx_fusion._runtime.program import Program, template
+from fx_fusion._runtime.strided import Strided
+from fx_fusion._runtime.tiling import Tiling, Work, tile, vector_for_group
+
+_VECTOR_BYTES = 16  # of the widest input, in one chunk
+_CHUNKS = (6, 5, 7, 8, 4)  # of 16-bit values, that a thread may hold of a row; the best first
+_MOST_LANES = 512  # with more, an SM holds one block, and loads nothing while that one computes
+_LOADS = 8  # of one piece, that a thread keeps in flight
+_STREAMS = True
+_RESIDENT: int | None = None
+
+_FUNCTIONS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    "identity": ("Identity", lambda x: x),
+    "gelu_tanh": ("GeluTanh", lambda x: F.gelu(x, approximate="tanh")),
+    "gelu": ("Gelu", lambda x: 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))),
+    "silu": ("Silu", F.silu),
+}
+
+
+class ActivationFamily(Family[Activation[Strided]]):
+    name = "activation"
+    form_type = Activation
+    join_dim = -2
+    twin_returns = False
+
+    def check(self, form: Activation[Strided]) -> None:
+        first = form.pieces[0].x
+        for piece in form.pieces:
+            _check_piece(piece)
+            same = piece.x.shape[:-1] == first.shape[:-1]
+            expected = f"{list(first.shape)} but for the channels"
+            require(same, piece.x.name, expected, list(piece.x.shape))
+        checks.check_width(first.name, sum(_widths(form)))
+        checks.check_dtype("dtype", form.dtype, ACTIVATION_DTYPES)
+        sinks.check(form.sink, _shape(form), _widths(form))
+
+    def results(self, form: Activation[Strided]) -> list[tuple[Result, list[Strided]]]:
+        # One task writes all the pieces of a row, so each result is one piece along the tokens.
+        shape, first = _shape(form), form.pieces[0].x
+        return [(sinks.result(each, [form.sink], shape), [first]) for each in form.outputs]
+
+    def reference(self, form: Activation[Tensor]) -> list[list[Tensor]]:
+        value = torch.cat([_reference(piece) for piece in form.pieces], -1)
+        return [[result] for result in quantiser.drain([value], [(form.dtype, form.sink)])]
+
+    def add_tasks(
+        self, program: Program, form: Activation[Strided], outputs: list[list[Strided]]
+    ) -> None:
+        tiling, widths = _tiling(form), _widths(form)
+        starts = itertools.accumulate(widths, initial=0)
+        pieces = [
+            template(
+                "Columns",
+                start,
+                width,
+                _LOADS // 2 if piece.other else _LOADS,
+                _FUNCTIONS[piece.function][0],
+                program.activation(piece.x, piece.source),
+                program.activation(piece.other, piece.other_source),
+            )
+            for piece, start, width in zip(form.pieces, starts, widths, strict=False)
+        ]
+        (sink,) = sinks.spell(program, [(form.dtype, form.sink)], [whole for (whole,) in outputs])
+        program.add_task(template("Activation", program.tile(tiling), sink, *pieces), tiling)
+
+
+def _widths(form: Activation[Strided]) -> list[int]:
+    return [piece.x.shape[-1] for piece in form.pieces]
+
+
+def _shape(form: Activation[Strided]) -> tuple[int, ...]:
+    return (*form.pieces[0].x.shape[:-1], sum(_widths(form)))
+
+
+def _check_piece(piece: Columns[Strided]) -> None:
+    x = piece.x
+    checks.check_input(x, piece.source, x.shape)
+    require(2 <= len(x.shape) <= 4, x.name, "2 to 4 dimensions", list(x.shape))
+    checks.check_width(x.name, x.shape[-1])
+    if piece.other is None:
+        require(piece.other_source is None, "other_source", "None without other", "a source")
+    else:
+        checks.check_input(piece.other, piece.other_source, x.shape)
+
+
+def _reference(piece: Columns[Tensor]) -> Tensor:
+    x = _FUNCTIONS[piece.function][1](reference.read(piece.x, piece.source))
+    return x if piece.other is None else x * reference.read(piece.other, piece.other_source)
+
+
+def _tiling(form: Activation[Strided]) -> Tiling:
+    """Many columns for each thread, to spread the cost of its scale, and few threads idle."""
+    *rows, width = _shape(form)
+    sizes, widths = (1,) * (3 - len(rows)) + tuple(rows), _widths(form)
+    group = (form.sink and form.sink.group) or 0
+    itemsize = max(each.dtype.itemsize for each in tensors_of(form, Role.INPUT, Role.STREAM))
+    vector = vector_for_group(math.gcd(_VECTOR_BYTES // itemsize, group, *widths), group)
+    choices = [
+        Work(sizes, width, vector, chunks, 1, streams=_STREAMS, resident=_RESIDENT, group=group)
+        for chunks in (each * (2 if vector < 8 else 1) for each in _CHUNKS)
+    ]
+    tilings = [tile([work])[0] for work in choices]
+
+    def cost(tiling: Tiling) -> tuple[int, int]:
+        idle = sum(-each % (tiling.lanes * vector) for each in widths)
+        return max(tiling.lanes, _MOST_LANES), idle
+
+    return min(tilings, key=cost)
+
+
+functional = ActivationFamily().define_op(in_place=False)
