@@ -41,7 +41,7 @@ def doctor() -> bool:
 
 def check_kernels(device: str) -> bool:
     healthy = True
-    for name, call in (("norm_rope", _norm_rope), ("adaln", _adaln)):
+    for name, call in (("norm_rope", _norm_rope), ("adaln", _adaln), ("quantise", _quantise)):
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             verdict = "ok"
             try:
@@ -78,6 +78,12 @@ def _adaln(draw: _Draw) -> Tensor:
     x, residual, (scale, shift) = draw(2, 33, 3072), draw(2, 33, 3072), draw(2, 2, 1, 3072)
     # No gate: with one, the stored sum may round the other way, and the norm would carry that on.
     return torch.cat(ops.adaln(x, scale, shift, residual=residual))
+
+
+def _quantise(draw: _Draw) -> Tensor:
+    # No activation: a value may then round the other way, and its code would differ by an eighth.
+    codes, scales = ops.quantise(draw(2, 33, 3072), gate=draw(2, 33, 3072))
+    return torch.cat([codes.float(), scales], -1)
 
 
 def _show(label: str, value: object) -> None:

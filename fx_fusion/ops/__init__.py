@@ -6,5 +6,6 @@ graphs, and have no backward. A name that ends in `_` writes in place.
 
 from fx_fusion.ops._adaln import adaln, adaln_
 from fx_fusion.ops._norm_rope import norm_rope, norm_rope_, packed_norm_rope_
+from fx_fusion.ops._quantise import quantise
 
-__all__ = ["adaln", "adaln_", "norm_rope", "norm_rope_", "packed_norm_rope_"]
+__all__ = ["adaln", "adaln_", "norm_rope", "norm_rope_", "packed_norm_rope_", "quantise"]

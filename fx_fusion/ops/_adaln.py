@@ -14,6 +14,7 @@ from fx_fusion._library import adaln as library
 from fx_fusion._library.checks import require
 from fx_fusion._torch import in_graph
 from fx_fusion.ops._call import Call, float_argument
+from fx_fusion.ops._quantise import plain_sink
 
 Sum = Tensor | Sequence[Tensor] | None
 
@@ -35,6 +36,7 @@ def adaln(
     clamp: float | None = None,
     second: tuple[Sum, Sum] | None = None,
     dtype: torch.dtype | None = None,
+    quantise: torch.dtype | None = None,
 ) -> Any:
     """`norm(r) * (1 + scale) + shift` in one launch, where `r` is `x` or `residual + gate * x`.
 
@@ -53,10 +55,12 @@ def adaln(
         clamp: limits `r` to `±clamp`, such as 65504 in fp16.
         second: the `(scale, shift)` of a second modulation of the same norm.
         dtype: of the modulated results. That of `x`, by default.
+        quantise: an 8-bit dtype. Each modulated result is then not stored, and gives way to the
+            codes and the scale for each row that `ops.quantise` would make of it.
 
     Returns:
-        The modulated result. With `residual` or `second`, a tuple of `r` (in the dtype of
-        `residual`), that result, and the second one, leaving out those that do not apply.
+        The modulated result. With `residual`, `second` or `quantise`, a tuple of `r` (in the dtype
+        of `residual`), that result, and the second one, leaving out those that do not apply.
     """
     return _run(in_place=False, **locals())
 
@@ -78,8 +82,12 @@ def adaln_(
     clamp: float | None = None,
     second: tuple[Sum, Sum] | None = None,
     dtype: torch.dtype | None = None,
+    quantise: torch.dtype | None = None,
 ) -> Any:
-    """`adaln` with its first result written over `x`, which may overlap no other argument."""
+    """`adaln` with its first result written over `x`, which may overlap no other argument.
+
+    Codes cannot replace `x`, so `quantise` needs a `residual` here.
+    """
     return _run(in_place=True, **locals())
 
 
@@ -100,6 +108,7 @@ def _run(
     clamp: float | None,
     second: tuple[Sum, Sum] | None,
     dtype: torch.dtype | None,
+    quantise: torch.dtype | None,
 ) -> Any:
     require(norm in ("layer", "rms"), "norm", "'layer' or 'rms'", repr(norm))
     require(sandwich or sandwich_weight is None, "sandwich_weight", "sandwich=True", "False")
@@ -132,7 +141,8 @@ def _run(
     outer = Norm(norm, eps, _coefficient(call, "weight", weight), _coefficient(call, "bias", bias))
     dtypes = (dtype or x.dtype,) * len(modulations)
     stored = None if residual is None else residual.dtype
-    form = AdaLN((Rows(name, outer, modulations, added),), dtypes, stored)
+    sinks = () if quantise is None else (plain_sink("quantise", quantise),) * len(modulations)
+    form = AdaLN((Rows(name, outer, modulations, added),), dtypes, stored, sinks)
     results = call.run(library.in_place if in_place else library.functional, form, writes=in_place)
     results = [x, *results] if in_place else results
     return results[0] if len(results) == 1 else tuple(results)
