@@ -122,14 +122,16 @@ constexpr bool kNeedsPeak<Absent> = false;
 template <class T, class Out, int kGroup, class Codes, class... Scales>
 struct Sink {
   using Type = T;
+  using Kept = Out;
   static constexpr bool kReduces = sizeof...(Scales) > 0 || kNeedsPeak<Codes>;
+  static constexpr bool kQuantises = kReduces || kPresent<Codes>;
 
   template <class Tile, class... Parts>
   static __device__ __forceinline__ void take(const Tile& tile, const Parts&... parts) {
     if constexpr (kPresent<Out>) (keep(tile, parts), ...);
     if constexpr (kReduces && kGroup > 0) {
       (quantise_groups(tile, parts), ...);
-    } else if constexpr (kReduces || kPresent<Codes>) {
+    } else if constexpr (kQuantises) {
       quantise_row(tile, parts...);
     }
   }
@@ -172,13 +174,17 @@ struct Sink {
 
 // Hands a sink the values of a tile.
 template <class Sink, class Tile>
-__device__ __forceinline__ void drain(const Tile& tile) {
-  Rounded<Tile, typename Sink::Type> rounded{tile};
-#pragma unroll
-  for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
-    if (tile.has_chunk(chunk)) rounded.at[chunk] = rounded.at[chunk].round(tile.values[0][chunk]);
+__device__ __forceinline__ void drain(Tile& tile) {
+  if constexpr (Sink::kQuantises) {
+    Rounded<Tile, typename Sink::Type> rounded{tile};
+    tile.for_each([&](int, int chunk) {
+      auto& packed = rounded.at[chunk];
+      if (tile.has_chunk(chunk)) packed = packed.round(tile.values[0][chunk]);
+    });
+    Sink::take(tile, rounded);
+  } else {
+    tile.template store<typename Sink::Kept>();
   }
-  Sink::take(tile, rounded);
 }
 
 }  // namespace fx_fusion
