@@ -49,6 +49,13 @@ def _coefficient(coefficient, absent):
     return total.tanh() if coefficient.tanh else total
 
 
+def read(x, source):
+    if source is None:
+        return exact(x)
+    scales = [_coefficient(scale, 1) for scale in source.scales]
+    return math.prod(scales, start=exact(x)) + _coefficient(source.bias, 0)
+
+
 def _norm(x, norm):
     if norm is None:
         return x
@@ -65,20 +72,21 @@ def _rotation(x, rotation):
 
 
 def _heads(piece):
+    x = read(piece.x, piece.source)
     if piece.rotate_first:
-        return _norm(_rotation(exact(piece.x), piece.rotation), piece.norm)
-    return _rotation(_norm(exact(piece.x), piece.norm), piece.rotation)
+        return _norm(_rotation(x, piece.rotation), piece.norm)
+    return _rotation(_norm(x, piece.norm), piece.rotation)
 
 
 def _sum(piece):
-    total, residual = exact(piece.x), piece.residual
+    total, residual = read(piece.x, piece.source), piece.residual
     if residual is None:
         return total
     addends = Addend(_norm(total, residual.norm), residual.gates), *residual.earlier
     total = exact(residual.base)
     for addend in addends:
         gates = [_coefficient(gate, 1) for gate in addend.gates]
-        total = total + math.prod(gates, start=exact(1.0) * addend.branch)
+        total = total + math.prod(gates, start=exact(1.0) * read(addend.branch, addend.source))
     return total if residual.limit is None else total.clamp(-residual.limit, residual.limit)
 
 
@@ -99,6 +107,7 @@ def run_norm_rope(space, form, in_place):
 
 
 def run_adaln(space, form, in_place):
+    """Returns the modulated results, which must all be stored, and the codes and scales."""
     sums = [_sum(piece) for piece in form.pieces]
     inputs, operands, text = arguments_of(form)
     space.remember()
@@ -110,7 +119,9 @@ def run_adaln(space, form, in_place):
     if form.residual_dtype:
         space.assert_result(results[0], cat(sums, -2), form.residual_dtype)
         sums = [exact(part) for part in results.pop(0).split([x.shape[-2] for x in inputs], -2)]
-    for index, (got, dtype) in enumerate(zip(results, form.dtypes, strict=True)):
+    assert len(results) + bool(form.residual_dtype) == len(form.outputs)
+    values, quantised = results[: len(form.dtypes)], results[len(form.dtypes) :]
+    for index, (got, dtype) in enumerate(zip(values, form.dtypes, strict=True)):
         parts = []
         for total, piece in zip(sums, form.pieces, strict=True):
             modulation = piece.modulations[index]
@@ -118,6 +129,7 @@ def run_adaln(space, form, in_place):
             parts.append(_norm(total, piece.norm) * scale + shift)
         space.assert_result(got, cat(parts, -2), dtype)
     space.assert_untouched(but=inputs * in_place)
+    return values, quantised
 
 
 def run(build, in_place, space):

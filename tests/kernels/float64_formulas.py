@@ -4,6 +4,7 @@ Each value carries a bound on how far float32 arithmetic may stray from it. A re
 within that bound plus one rounding to its dtype, so there is no tolerance to choose for each test.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,14 @@ import torch
 UNIT = 2.0**-24  # the relative error of one float32 rounding
 SUM_UNITS = 8  # of a sum in any sensible order, relative to the sum of the magnitudes
 FUNCTION_UNITS = 4  # CUDA documents 2 ulp for rsqrtf and tanhf
+QUICK_UNITS = 64  # of an activation on its way to 16 bits, whose own rounding is 8,192 or more
+
+# In forms that lose nothing in the negative tail.
+ACTIVATIONS = {
+    "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu": lambda x: x * torch.erfc(-x * math.sqrt(0.5)) / 2,
+    "silu": lambda x: x * torch.sigmoid(x),
+}
 
 
 @dataclass
@@ -77,6 +86,15 @@ def normalised(x, kind, eps, dims=(-1,)):
         return x * (mean_square + eps).rsqrt()
     count = torch.Size(x.value.shape[dim] for dim in dims).numel()
     return x * (mean_square * count).clamp(float(eps) ** 2).rsqrt()
+
+
+def activated(x, function, dtype):
+    """No slope exceeds 1.13. Each function is `x` times a factor that is known to a few units."""
+    if function == "identity":
+        return x
+    slack = 1.13 * x.slack + FUNCTION_UNITS * UNIT * x.value.abs()
+    units = QUICK_UNITS if dtype.itemsize == 2 else 1
+    return _rounded(ACTIVATIONS[function](x.value), slack, units)
 
 
 def rotated(x, cos, sin, interleaved, signs=(1, -1, 1, 1)):

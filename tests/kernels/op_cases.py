@@ -6,12 +6,13 @@ A case takes a `Workspace`, calls an op, and checks both the values and the memo
 import cases_adaln
 import cases_forms
 import cases_norm_rope
+import cases_sinks
 from launches import launches_of
 from workspace import Workspace
 
 CASES = {
     f"{module.__name__.removeprefix('cases_')}-{name}": case
-    for module in (cases_norm_rope, cases_adaln, cases_forms)
+    for module in (cases_norm_rope, cases_adaln, cases_forms, cases_sinks)
     for name, case in module.CASES.items()
 }
 

@@ -9,6 +9,7 @@ from cases_adaln import FULL_PRECISION, GATED, SANDWICH
 from cases_adaln import case as adaln
 from cases_norm_rope import ACROSS, HALVES
 from cases_norm_rope import case as norm_rope
+from cases_sinks import CASES as SINKS
 from launches import launches_of
 from ninja_build import ninja, one_unit, tool
 from workspace import Workspace
@@ -36,6 +37,10 @@ COMMON = {
     ),
     "sandwich": adaln(width=3840, norm="rms", **SANDWICH),
     "widest at full speed": adaln(width=16384, given=GATED),
+    "widest concatenation": SINKS["attention_beside_packed_swiglu"],
+    "groups of e4m3": SINKS["three_groups"],
+    "e5m2 that may overflow": SINKS["product_then_sum"],
+    "int32 to int8": SINKS["int32_branches_to_int8"],
 }
 
 

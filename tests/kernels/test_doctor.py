@@ -30,13 +30,20 @@ def test_without_a_gpu_it_says_that_no_kernel_ran(monkeypatch):
 def test_on_a_gpu_every_kernel_passes():
     done = run_doctor()
     assert done.returncode == 0, done.stdout + done.stderr
-    for expected in ("driver", torch.cuda.get_device_name(0), "norm_rope", "adaln", "All kernels"):
+    for expected in (
+        "driver",
+        torch.cuda.get_device_name(0),
+        "norm_rope",
+        "adaln",
+        "quantise",
+        "All kernels",
+    ):
         assert expected in done.stdout
 
 
 def test_matching_results_pass(capsys):
     assert _doctor.check_kernels("cpu")
-    assert capsys.readouterr().out.count(": ok") == 6
+    assert capsys.readouterr().out.count(": ok") == 9
 
 
 def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
@@ -44,5 +51,5 @@ def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
     monkeypatch.setattr(ops, "adaln", lambda x, *a, **k: adaln(x + torch.randn_like(x), *a, **k))
     assert not _doctor.check_kernels("cpu")
     printed = capsys.readouterr().out
-    assert (printed.count(": ok"), printed.count("FAILED")) == (3, 3)
+    assert (printed.count(": ok"), printed.count("FAILED")) == (6, 3)
     assert "report this output" in printed

@@ -87,6 +87,30 @@ ADALN = [
     ("dtype: expected dtype", lambda a, new: {"dtype": float64}),
     ("norm: expected", lambda a, new: {"norm": "l2"}),
     ("clamp: expected a number that", lambda a, new: {"clamp": -1.0}),
+    ("quantise: expected dtype", lambda a, new: {"quantise": True}),
+    (
+        "x: expected a residual sum or an unquantised result",
+        lambda a, new: {"quantise": torch.int8, "residual": None, "gate": None},
+    ),
+]
+
+QUANTISE = [
+    ("x: expected a tensor", lambda a, new: {"x": None}),
+    ("x: expected dtype", lambda a, new: {"x": new(2, 5, 16, dtype=int32)}),
+    ("x: expected 2 to 4 dimensions", lambda a, new: {"x": new(16), "gate": None}),
+    ("x: expected 1 to", lambda a, new: {"x": new(1, 40000), "gate": None}),
+    ("dtype: expected dtype", lambda a, new: {"dtype": torch.uint8}),
+    ("activation: expected one of", lambda a, new: {"activation": "relu"}),
+    ("gate: expected a shape that", lambda a, new: {"gate": new(2, 5, 8)}),
+    ("gate: expected dtype", lambda a, new: {"gate": new(16, dtype=int32)}),
+    ("gate: expected no gradient", lambda a, new: {"gate": new(16).requires_grad_()}),
+    ("group: expected one of", lambda a, new: {"group": 12}),
+    ("group: expected an int", lambda a, new: {"group": 8.0}),
+    ("group: expected a divisor of the 16", lambda a, new: {"group": 32}),
+    ("group: expected None with a given", lambda a, new: {"group": 8, "scale": new(1)}),
+    ("scale: expected a tensor", lambda a, new: {"scale": 0.1}),
+    ("scale: expected a shape that", lambda a, new: {"scale": new(5)}),
+    ("scale: expected device", lambda a, new: {"scale": new(1).to("meta")}),
 ]
 
 
@@ -94,6 +118,8 @@ def good_arguments(function, new):
     if function is ops.norm_rope_:
         rope = new(5, 16), new(5, 16)
         return {"q": new(2, 5, 3, 16), "k": new(2, 5, 1, 16), "rope": rope, "q_weight": new(16)}
+    if function is ops.quantise:
+        return {"x": new(2, 5, 16), "gate": new(2, 5, 16)}
     if function is ops.packed_norm_rope_:
         return {"qkv": new(2, 5, 80), "q_heads": 3, "k_heads": 1}
     return {"x": new(2, 5, 16), "scale": new(2, 1, 16), "residual": new(2, 5, 16), "gate": new(16)}
@@ -108,6 +134,7 @@ def good_arguments(function, new):
             (ops.norm_rope_, NORM_ROPE),
             (ops.packed_norm_rope_, PACKED),
             (ops.adaln_, ADALN),
+            (ops.quantise, QUANTISE),
         )
         for error in errors
     ],
@@ -169,3 +196,30 @@ def test_bad_form(form, message):
     with pytest.raises(ValueError, match=f"^{message}"):
         torch.ops.fx_fusion.norm_rope_([x], [torch.randn(8)], form)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(
+    ("piece", "sink", "message"),
+    [
+        ("Columns(x)", "Sink(None)", "sink: expected codes or scales"),
+        ("Columns(x)", "Sink(Codes(uint8))", "codes: expected dtype"),
+        ("Columns(x)", "Sink(Codes(int8, rounded_to=int8))", "rounded_to: expected dtype"),
+        ("Columns(x)", "Sink(Codes(int8, low=1.0, high=nan))", "low: expected a number below"),
+        ("Columns(x)", "Sink(Codes(int8, (Step('round', 2.0),)))", "steps: expected a dtype"),
+        ("Columns(x)", "Sink(Codes(int8, (Step('times'),)))", "steps: expected a number"),
+        ("Columns(x)", "Sink(Codes(int8, (Step('reciprocal', 1),)))", "steps: expected a recip"),
+        ("Columns(x)", "Sink(None, (Scale((), float64),))", "scales: expected dtype"),
+        ("Columns(x, other_source=Source())", "None", "other_source: expected None"),
+        ("Columns(x, source=Source(bias=Coefficient((w,))))", "None", "w: expected a shape"),
+    ],
+)
+def test_bad_activation(piece, sink, message):
+    form = f"x, w -> Activation(({piece},), float32, {sink})"
+    with pytest.raises((TypeError, ValueError), match=f"^{message}"):
+        torch.ops.fx_fusion.activation([torch.randn(3, 8)], [torch.randn(5)], form)
+
+
+def test_pieces_side_by_side_need_the_same_rows():
+    form = "x, y -> Activation((Columns(x), Columns(y)), float32)"
+    with pytest.raises(ValueError, match=r"^y: expected \[3, 8\] but for the channels"):
+        torch.ops.fx_fusion.activation([torch.randn(3, 8), torch.randn(2, 8)], [], form)

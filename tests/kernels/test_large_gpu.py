@@ -2,6 +2,7 @@
 
 import cases_adaln
 import cases_norm_rope
+import eager_quantisers as eager
 import pytest
 import torch
 from cases_norm_rope import EPS
@@ -86,3 +87,24 @@ def test_norm_rope_past_the_limit_of_grid_y(batch, tokens):
 @pytest.mark.parametrize("rows", [(1, 65536), (65536, 1)])
 def test_adaln_past_the_limit_of_grid_y(rows):
     cases_adaln.run(Workspace(DEVICE), rows=rows, per=(rows[0], 1), width=64)
+
+
+def assert_quantises(x, rows=..., group=None):
+    results = ops.quantise(x, group=group)
+    wanted = eager.of_ops(torch.float8_e4m3fn, group)(x[rows].cpu())
+    for got, want in zip(results, wanted, strict=True):
+        eager.assert_same_bits(got.view(torch.uint8)[rows].view(got.dtype), want)
+
+
+@pytest.mark.parametrize("group", [None, 128])
+def test_quantise_of_more_than_2_to_the_31_elements(group):
+    assert_quantises(many_rows(), CHECKED, group)
+
+
+def test_quantise_with_a_stride_past_2_to_the_31():
+    assert_quantises(far_rows())
+
+
+@pytest.mark.parametrize("rows", [(1, 65536), (65536, 1)])
+def test_quantise_past_the_limit_of_grid_y(rows):
+    assert_quantises(new(*rows, 64))

@@ -44,7 +44,20 @@ class AdaLN:
         return ops.adaln(x, scale, weight=weight, residual=residual, gate=gate)
 
 
-@pytest.fixture(params=[NormRope, AdaLN])
+class Quantise:
+    @staticmethod
+    def arguments(tokens=67, width=128):
+        x, gate, other, residual = new(4, 2, tokens, 12 * width)
+        return [x, gate, new(12 * width), other, residual]
+
+    @staticmethod
+    def call(x, gate, scale, other, residual):
+        static = ops.quantise(x, activation="silu", gate=gate, scale=scale)[0]
+        total, codes, scales = ops.adaln(other, residual=residual, quantise=torch.int8)
+        return static.view(torch.int8), total, codes, scales
+
+
+@pytest.fixture(params=[NormRope, AdaLN, Quantise])
 def op(request):
     return request.param
 

@@ -1,11 +1,22 @@
 """Every op's schema, fake kernel and tracing agree with what it does."""
 
+import eager_quantisers
 import pytest
 import torch
 from cases_forms import arguments_of, modulation, of, turn
 from torch import bfloat16, float32
 
-from fx_fusion._forms import AdaLN, Heads, Joined, Norm, NormRope, Residual, Rows
+from fx_fusion._forms import (
+    Activation,
+    AdaLN,
+    Columns,
+    Heads,
+    Joined,
+    Norm,
+    NormRope,
+    Residual,
+    Rows,
+)
 
 
 def norm_rope(new):
@@ -21,6 +32,20 @@ def adaln(new):
     return arguments_of(AdaLN((piece,), (float32,), bfloat16))
 
 
+def activation(new):
+    pieces = Columns(new(2, 5, 16)), Columns(new(2, 5, 32), "silu", new(2, 5, 32))
+    return arguments_of(Activation(pieces, bfloat16, eager_quantisers.fp8(group=16).sink))
+
+
+def adaln_with_a_sink(new):
+    pieces = tuple(
+        Rows(new(2, n, 24), Norm("rms", 1e-6), (modulation(new, 24),), Residual(new(2, n, 24)))
+        for n in (3, 5)
+    )
+    sinks = (eager_quantisers.symmetric_int8().sink,)
+    return arguments_of(AdaLN(pieces, (bfloat16,), bfloat16, sinks))
+
+
 def linear_gelu(new):
     return new(24), new(5, 16), new(24, 16).t()
 
@@ -34,18 +59,22 @@ SAMPLES = {
     "norm_rope_": norm_rope,
     "adaln": adaln,
     "adaln_": adaln,
+    "activation": activation,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,
 }
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", SAMPLES)
-def test_opcheck(name, device):
+@pytest.mark.parametrize(
+    ("name", "sample"),
+    [*SAMPLES.items(), ("adaln", adaln_with_a_sink), ("adaln_", adaln_with_a_sink)],
+)
+def test_opcheck(name, sample, device):
     def new(*shape, dtype=bfloat16):
         return torch.randn(shape, dtype=dtype, device=device)
 
-    outcomes = torch.library.opcheck(getattr(torch.ops.fx_fusion, name).default, SAMPLES[name](new))
+    outcomes = torch.library.opcheck(getattr(torch.ops.fx_fusion, name).default, sample(new))
     assert set(outcomes.values()) == {"SUCCESS"}
 
 

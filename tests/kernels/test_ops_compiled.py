@@ -72,6 +72,16 @@ def gated_in_place(new, tokens):
     return function, (new(2, tokens, 24), new(2, tokens, 24), new(2, 1, 72))
 
 
+def quantised(new, tokens):
+    def function(packed, scale):
+        x, gate = packed.chunk(2, -1)
+        results = ops.quantise(x, activation="silu", gate=gate, group=16)
+        results += ops.adaln(x, scale, quantise=torch.int8)
+        return [result.float() for result in results]
+
+    return function, (new(2, tokens, 64), new(2, 1, 32))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize(
@@ -85,6 +95,7 @@ def gated_in_place(new, tokens):
         one_head_of_a_buffer,
         modulated,
         gated_in_place,
+        quantised,
     ],
 )
 def test_compiled_equals_eager(build, dynamic, device):

@@ -2,12 +2,29 @@
 
 import cases_adaln
 import cases_norm_rope
+import cases_sinks
+import eager_quantisers
 import pytest
 import torch
 from launches import launches_of
 from workspace import Workspace
 
+from fx_fusion._forms import AdaLN, Columns
+
+
+def dequantised(space, tokens):
+    x, source = cases_sinks.accumulator(cases_sinks.maker(space), 2, tokens + 1, 256)
+    cases_sinks.run_activation(space, [Columns(x, source=source)], eager_quantisers.fp8(group=128))
+
+
+def joined_and_quantised(space, tokens):
+    pieces = tuple(cases_sinks.modulated(cases_sinks.maker(space), n, 64) for n in (tokens, 2))
+    cases_sinks.run_adaln(space, AdaLN(pieces, (torch.bfloat16,)), eager_quantisers.fp8())
+
+
 CALLS = {
+    "dequantised": dequantised,
+    "joined_and_quantised": joined_and_quantised,
     "one_stream": lambda space, n: cases_norm_rope.run(space, tokens=(n,), heads=(4, 2)),
     "two_streams": lambda space, n: cases_norm_rope.run(space, tokens=(n, 2 * n), table="BS"),
     "heads_first": lambda space, n: cases_norm_rope.run(space, tokens=(n,), layout="bhsd"),

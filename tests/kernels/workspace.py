@@ -1,6 +1,7 @@
 """Makes a case's tensors in awkward layouts, and checks what an op did to their memory."""
 
 import torch
+from eager_quantisers import assert_same_bits
 from float64_formulas import assert_rounds_to
 
 SENTINEL = 0x7B  # huge but finite in every float type, so that a stray read spoils a result
@@ -69,3 +70,8 @@ class Workspace:
         assert got.device.type == torch.device(self.device).type
         if self._checking:
             assert_rounds_to(got, want, dtype)
+
+    def assert_bits(self, got, want):
+        assert got.device.type == torch.device(self.device).type
+        if self._checking:
+            assert_same_bits(got, want)
