@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from fnmatch import fnmatch
 from importlib import metadata
@@ -15,7 +16,8 @@ from typing import Any
 import torch
 
 from benchmarks import blocks, compile_time, host, models, peers, pool, sites, tables, variants
-from benchmarks.case import Case, Row, Settings
+from benchmarks.case import Case, Row, Settings, title
+from benchmarks.uses import USES
 
 # Each group has workers of its own. Slow cases come first.
 GROUPS = [
@@ -28,9 +30,10 @@ GROUPS = [
 ]
 CASES = [case for group in GROUPS for case in group]
 SUITES = list(dict.fromkeys(case.suite for case in CASES))
+SUITES_WITH_USES = ("blocks", "models")
 VARIANTS = ["default", "all", *variants.NAMES, *peers.PEERS, "op", "op_in_place"]
-PACKAGES = "triton diffusers transformers comfy-kitchen liger-kernel flashinfer-python"
-TIMES = ("us", "glue_us", "host_us", "step_ms")  # a suite's speed-up is of the one that it has
+PACKAGES = "triton diffusers transformers torchao comfy-kitchen liger-kernel flashinfer-python"
+TIMES = ("us", "glue_us", "host_us", "step_ms")  # a suite's speed-up is of the first that it has
 
 
 def parse() -> tuple[argparse.Namespace, list[Case]]:
@@ -39,6 +42,8 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     add("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: sites blocks)")
     add("--only", nargs="+", default=["*"], metavar="NAME", help="cases; * is a wildcard")
     add("--variants", nargs="+", default=["default"], choices=VARIANTS)
+    add("--use", nargs="+", default=["bf16"], choices=USES, help="for blocks and models")
+    add("--cuda-graphs", action="store_true", help="replay each block of a model, in all variants")
     add("--json", type=Path, metavar="FILE", help="rewritten after every case")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="worker processes")
     add("--timeout", type=float, default=900, help="seconds that a case may compile, or time")
@@ -52,11 +57,21 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     for pattern in args.only:
         if not any(fnmatch(case.name, pattern) for case in cases):
             parser.error(f"no case in these suites matches {pattern}: see --list")
+    if args.cuda_graphs and args.device != "cuda":
+        parser.error("--cuda-graphs needs --device cuda")
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
     if args.device == "cuda" and not args.list and not torch.cuda.is_available():
         parser.error("no CUDA device: `--device cpu --tiny` runs a smoke test")
     return args, [case for case in cases if any(fnmatch(case.name, each) for each in args.only)]
+
+
+def in_each_use(cases: list[Case], uses: list[str]) -> list[Case]:
+    return [
+        replace(case, use=use)
+        for case in cases
+        for use in (dict.fromkeys(uses) if case.suite in SUITES_WITH_USES else [case.use])
+    ]
 
 
 def empty_report(device: str) -> dict[str, Any]:
@@ -77,17 +92,19 @@ def labelled(case: Case, result: dict[str, Row] | str) -> list[Row]:
     by_variant: dict[str, Row] = {"": {"failed": result}} if isinstance(result, str) else result
     baseline, rows = by_variant.get("inductor", {}), []
     for variant, row in by_variant.items():
-        for key in TIMES:
-            if key in baseline and row.get(key):
-                row["speedup"] = baseline[key] / row[key]
-        rows.append({"suite": case.suite, "case": case.name, "variant": variant} | row)
+        key = next((key for key in TIMES if key in baseline), "")
+        if row.get(key):
+            row["speedup"] = baseline[key] / row[key]
+        use = {"use": case.use} if case.suite in SUITES_WITH_USES else {}
+        rows.append({"suite": case.suite, "case": case.name, **use, "variant": variant} | row)
     return rows
 
 
 def show_progress(row: Row) -> None:
     keys = (*TIMES, "speedup", "of_roof", "error", "cold_s")
     figures = " ".join(f"{key}={tables.cell(row, key)}" for key in keys if key in row)
-    print(f"{row['suite']}/{row['case']} {row['variant']}:", row.get("failed", figures), flush=True)
+    name = title(row["case"], row.get("use", "bf16"))
+    print(f"{row['suite']}/{name} {row['variant']}:", row.get("failed", figures), flush=True)
 
 
 def main() -> int:
@@ -95,18 +112,20 @@ def main() -> int:
     if args.list:
         print("\n".join(f"{case.suite} {case.name}" for case in cases))
         return 0
-    settings = Settings(args.device, args.tiny, tuple(args.variants))
+    settings = Settings(args.device, args.tiny, tuple(args.variants), args.cuda_graphs)
     report = empty_report(args.device)
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
     order = {(case.suite, case.name): index for index, case in enumerate(cases)}
     for group in GROUPS:
-        chosen = [case for case in group if case in cases]
+        chosen = in_each_use([case for case in group if case in cases], args.use)
         for case, result in pool.run(chosen, settings, args.jobs, args.timeout):
             for row in labelled(case, result):
                 show_progress(row)
                 report["rows"].append(row)
-            report["rows"].sort(key=lambda row: order[row["suite"], row["case"]])
+            report["rows"].sort(
+                key=lambda row: (row.get("use", ""), order[row["suite"], row["case"]])
+            )
             if args.json:  # replaced whole, so that a kill never leaves half a file
                 draft = args.json.with_name(args.json.name + ".tmp")
                 draft.write_text(json.dumps(report, indent=1) + "\n")

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from benchmarks import measure, variants, workloads
+from benchmarks import measure, uses, variants, workloads
 from benchmarks.case import Row, Settings, Steps
 
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
-TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())  # Inductor's glue ÷ ours
+HOST_TURNS = 20
+# Inductor's glue ÷ ours, by use, block and card.
+TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 BLOCKS = {
     "ltx2": (workloads.LTX2, "transformer_blocks.0"),
     "flux_double": (workloads.FLUX, "transformer_blocks.0"),
@@ -33,12 +35,17 @@ BLOCKS = {
 KINDS = {
     "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion"),
     "attention": re.compile(r"flash|fmha|sdpa|attention", re.I),
-    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK", re.I),
+    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|^triton_tem", re.I),
 }
 
 
 def kind_of(kernel: str) -> str:
     return next((kind for kind, pattern in KINDS.items() if pattern.search(kernel)), "glue")
+
+
+def target(use: str, name: str, card: str) -> float | None:
+    by_card = TARGETS[use].get(name, {})
+    return next((ratio for model, ratio in by_card.items() if model in card), None)
 
 
 class _Captured(Exception):
@@ -77,6 +84,7 @@ def _profile(run: Callable[[], Any], device: str) -> Row:
 def steps(name: str, settings: Settings) -> Steps:
     device = settings.device
     block, args, kwargs = load(name, device, settings.tiny)
+    uses.apply(settings, [block], partial(block, *args, **kwargs))
     rows: dict[str, Row] = {}
     runs: dict[str, Callable[[], Any]] = {}
     others = ("eager", "tuned", "no_linear_gelu", "no_adaln")
@@ -88,16 +96,20 @@ def steps(name: str, settings: Settings) -> Steps:
     yield None
 
     runs = variants.warmed_up(runs, rows)
+    turns = 1 if settings.tiny else HOST_TURNS
+    host = {each: measure.host_us(run, device, turns) for each, run in runs.items()}
+    totals = measure.interleaved(runs, device, TURNS, 2 * max(host.values(), default=0))
     rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(ROUNDS)]
-    totals, results = measure.interleaved(runs, device, TURNS), {}
+    results = {}
     for variant, run in runs.items():
         samples = sorted((each[variant] for each in rounds), key=lambda row: row["glue_us"])
-        rows[variant].update(samples[ROUNDS // 2], total_us=totals[variant])
+        rows[variant].update(samples[ROUNDS // 2], total_us=totals[variant], host_us=host[variant])
         rows[variant]["peak_mib"] = measure.peak_mib(run, device)
         results[variant] = run()
-    if "ours" in runs:
-        rows["ours"]["target"] = TARGETS[name]
-    # The reference is fp32: attention in float64 would store its whole score matrix.
+    if "ours" in runs and device == "cuda":
+        rows["ours"]["target"] = target(settings.use, name, torch.cuda.get_device_name())
+    # The reference is unquantised fp32: attention in float64 would store its whole score matrix.
+    block = block if settings.use == "bf16" else load(name, device, settings.tiny)[0]
     args, kwargs = tree_map_only(
         torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
     )

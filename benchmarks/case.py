@@ -11,11 +11,17 @@ Row = dict[str, Any]
 Steps = Iterator[dict[str, Row] | None]
 
 
+def title(name: str, use: str) -> str:
+    return name if use == "bf16" else f"{name} ({use})"
+
+
 @dataclass(frozen=True)
 class Settings:
     device: str
     tiny: bool
     variants: tuple[str, ...]
+    cuda_graphs: bool = False
+    use: str = "bf16"  # that of the case being run
 
     def pick(self, usual: Sequence[str], others: Sequence[str] = ()) -> list[str]:
         """Those of a case's variants that were asked for."""
@@ -29,3 +35,8 @@ class Case:
     name: str
     steps: Callable[[str, Settings], Steps]
     own_process: bool = False
+    use: str = "bf16"
+
+    @property
+    def title(self) -> str:
+        return title(self.name, self.use)

@@ -8,10 +8,14 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.case import title
+
 
 def draw(report: dict[str, Any], path: Path) -> None:
     glue = {
-        (row["case"], row["variant"]): row["glue_us"] for row in report["rows"] if "glue" in row
+        (title(row["case"], row.get("use", "bf16")), row["variant"]): row["glue_us"]
+        for row in report["rows"]
+        if "glue" in row
     }
     names = [name for name, variant in glue if variant == "ours" and (name, "inductor") in glue]
     names.sort(key=lambda name: glue[name, "ours"] / glue[name, "inductor"])

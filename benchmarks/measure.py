@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 Timer = Callable[[], float]  # takes one sample
 MOST_COPIES = 128  # so the smallest inputs do stay in L2
 FEWEST_CALLS = 8  # in a graph, to hide the gap between two replays
+CYCLES_IN_A_MICROSECOND = 2000  # or fewer, which only makes a wait longer
 
 
 class Kernel(NamedTuple):
@@ -44,25 +44,41 @@ def seconds(run: Callable[[], Any], device: str) -> float:
     return time.perf_counter() - start
 
 
+def host_us(run: Callable[[], Any], device: str, rounds: int) -> float:
+    """The least time to queue one call. Where it passes the GPU's time, the host sets the pace."""
+    samples = []
+    for _ in range(rounds):
+        synchronize(device)
+        start = time.perf_counter()
+        run()
+        samples.append(time.perf_counter() - start)
+    return 1e6 * min(samples)
+
+
 def interleaved(
-    runs: Mapping[str, Callable[[], Any]], device: str, rounds: int
+    runs: Mapping[str, Callable[[], Any]], device: str, rounds: int, head_start_us: float
 ) -> dict[str, float]:
-    """Median µs of each run. They take turns with no pause, so all meet the same clock speed."""
+    """Median µs of each run on the GPU alone, which spins while the host queues the call.
+
+    They take turns, so all meet the same clock speed.
+    """
     if device != "cuda":
         timers = {name: partial(seconds, run, device) for name, run in runs.items()}
         return {name: 1e6 * took for name, took in medians(timers, 1).items()}
     shuffle = random.Random(0).sample  # so that none always follows the same other
-    turns = [name for _ in range(rounds) for name in shuffle(list(runs), len(runs))]
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
-    marks[0].record()
-    for name, mark in zip(turns, marks[1:], strict=True):
+    marks: dict[str, list[Any]] = {name: [] for name in runs}
+    for name in (name for _ in range(rounds) for name in shuffle(list(runs), len(runs))):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int(head_start_us * CYCLES_IN_A_MICROSECOND))
+        start.record()
         runs[name]()
-        mark.record()
+        end.record()
+        marks[name].append((start, end))
     torch.cuda.synchronize()
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for name, (start, end) in zip(turns, pairwise(marks), strict=True):
-        samples[name].append(1e3 * start.elapsed_time(end))
-    return {name: statistics.median(each) for name, each in samples.items()}
+    return {
+        name: 1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs)
+        for name, pairs in marks.items()
+    }
 
 
 def replay(fn: Callable[..., Any], inputs: Sequence[Tensor], moved: int, device: str) -> Timer:

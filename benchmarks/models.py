@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, variants, workloads
+from benchmarks import measure, uses, variants, workloads
 from benchmarks.case import Row, Settings, Steps
+from benchmarks.cuda_graphs import BlockGraphs
 
 ROUNDS = 7
 MODELS = {
@@ -20,12 +21,27 @@ MODELS = {
 }
 
 
-def _step(model: Any, inputs: workloads.Inputs, variant: str, device: str) -> Callable[[], Any]:
+def _blocks(model: Any) -> list[Any]:
+    return [each for each in model.modules() if type(each).__name__ in model._repeated_blocks]
+
+
+def _load(name: str, depth: dict[str, int], settings: Settings) -> tuple[Any, workloads.Inputs]:
+    model, inputs = MODELS[name].load(depth, settings.device, settings.tiny)
+    uses.apply(settings, _blocks(model), partial(model, **inputs))
+    return model, inputs
+
+
+def _step(
+    model: Any, inputs: workloads.Inputs, variant: str, device: str, graphs: bool = False
+) -> Callable[[], Any]:
     """A step that first puts its variant's compiled blocks in, so that variants share weights."""
-    blocks = [each for each in model.modules() if type(each).__name__ in model._repeated_blocks]
+    blocks = _blocks(model)
     if variant != "eager":
         model.compile_repeated_blocks(dynamic=False, options=variants.options(variant, device))
     calls = [None if variant == "eager" else block._compiled_call_impl for block in blocks]
+    if graphs:
+        wrap = BlockGraphs().wrap
+        calls = [wrap(call or block._call_impl) for block, call in zip(blocks, calls, strict=True)]
 
     def step() -> Any:
         for block, call in zip(blocks, calls, strict=True):
@@ -41,7 +57,7 @@ def _compile(name: str, settings: Settings, folder: Path) -> dict[str, Row]:
     Two layers compile to the same code as all of them, and leave room for other models.
     """
     device, workload = settings.device, MODELS[name]
-    model, inputs = workload.load(workload.layers(2), device, settings.tiny)
+    model, inputs = _load(name, workload.layers(2), settings)
     model(**inputs)
     variants.warm_up_compiler(device)
     rows: dict[str, Row] = {}
@@ -59,15 +75,19 @@ def _time(name: str, settings: Settings, folder: Path, rows: dict[str, Row]) -> 
     variants.forget_tuning(folder)  # which shared the card with other workers
     device, workload = settings.device, MODELS[name]
     depth = workload.layers(2) if settings.tiny else workload.depth
-    model, inputs = workload.load(depth, device, settings.tiny)
+    model, inputs = _load(name, depth, settings)
     want = [result.float() for result in _step(model, inputs, "eager", device)()]
     timers = {}
     for variant in [each for each, row in rows.items() if "failed" not in row]:
         with variants.attempt(rows, variant) as row:
             variants.use_caches_in(folder / variant)
             step = _step(model, inputs, variant, device)
-            row["from_eager"] = measure.error(step(), want)
+            step()  # compiles, which would count towards the peak
             row["peak_mib"] = measure.peak_mib(step, device)
+            if settings.cuda_graphs:
+                step = _step(model, inputs, variant, device, graphs=True)
+                step()  # captures, so that the values below are those of a replay
+            row["from_eager"] = measure.error(step(), want)
             timers[variant] = partial(measure.seconds, step, device)
     for variant, seconds in measure.medians(timers, ROUNDS).items():
         rows[variant]["step_ms"] = 1e3 * seconds

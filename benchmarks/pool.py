@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
 import torch
@@ -31,7 +32,8 @@ def _serve(pipe: Connection, settings: Settings) -> None:
         case = pipe.recv()
         reply: dict[str, Row] | str | None
         try:
-            reply = next(started.setdefault(case, case.steps(case.name, settings)))
+            steps = case.steps(case.name, replace(settings, use=case.use))
+            reply = next(started.setdefault(case, steps))
         except Exception:
             reply = traceback.format_exc()
         if reply is None:
@@ -112,7 +114,7 @@ def _compile(workers: list[_Worker], todo: deque[Case], timeout: float) -> Itera
             busy.remove(worker)
             if (reply := worker.finish(timeout)) is None:
                 worker.ready.append(case)
-                print(f"compiled {case.suite}/{case.name} in {seconds:.0f} s", flush=True)
+                print(f"compiled {case.suite}/{case.title} in {seconds:.0f} s", flush=True)
             else:
                 if case.own_process:
                     worker.stop()

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from benchmarks import quantised
 from benchmarks import spellings as sp
 
 VIDEO_GRIDS = {32760: (21, 30, 52), 27280: (31, 22, 40)}  # frames, height, width
@@ -33,6 +35,9 @@ class Site(NamedTuple):
         if self.fn is sp.per_token:
             return total - (inputs[2].nbytes + inputs[3].nbytes) // 2  # three rows of the six
         return total
+
+    def bytes_written(self) -> int:
+        return sum(result.nbytes for result in tree_leaves(self.fn(*self.inputs("meta"))))
 
 
 def axes(tokens: int, head_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -78,7 +83,7 @@ def _inputs(fn: Callable[..., Any], b: int, s: int, h: int, d: int) -> list[Tens
             return randn(b, s, 3 * c) + head_weights + adjacent
         case sp.single_across:
             return randn(b, s, c) + randn(c) + halves
-        case sp.single_norm:
+        case sp.single_norm | quantised.rms:
             return randn(b, s, c) + randn(c)
         case sp.rope | sp.rope_fed | sp.rope_then:
             return randn(b, s, h, d, count=2) + adjacent
@@ -89,9 +94,9 @@ def _inputs(fn: Callable[..., Any], b: int, s: int, h: int, d: int) -> list[Tens
         case sp.rope_cat | sp.norm_cat:
             operands = adjacent if fn is sp.rope_cat else head_weights
             return randn(b, s, h, d, count=2) + operands + randn(b, 256, h, d, count=2)
-        case sp.adaln | sp.adaln_fed:
+        case sp.adaln | sp.adaln_fed | quantised.adaln:
             return randn(b, s, c) + randn(b, 1, c, count=2)
-        case sp.gated:
+        case sp.gated | quantised.gated:
             return randn(b, s, c, count=2) + randn(b, 1, c, count=3)
         case sp.per_token:
             return [*randn(b, s, c, count=2), torch.randn(1, 6, c), *randn(b, s, 6, c)]
@@ -99,4 +104,17 @@ def _inputs(fn: Callable[..., Any], b: int, s: int, h: int, d: int) -> list[Tens
             return randn(b, s, c, count=2) + randn(b, 1, c, count=2) + row_weights
         case sp.linear_gelu:
             return [*randn(b, s, c), randn(4 * c, c)[0] * c**-0.5, *randn(4 * c)]
+        case quantised.plain | quantised.groups:
+            return randn(b, s, c)
+        case quantised.gelu | quantised.exact_gelu:
+            return randn(b, s, 4 * c)
+        case quantised.swiglu:
+            return randn(b, s, 3 * c, count=2)
+        case quantised.cat_gelu:
+            return randn(b, s, c) + randn(b, s, 4 * c)
+        case quantised.cat_swiglu:
+            return randn(b, s, c) + randn(b, s, 6 * c)
+        case quantised.int32_gelu:
+            product = (torch.randn(b, s, 4 * c) * 2**16).int()
+            return [product, (1 + torch.rand(b, s, 1)) * 2**-17, *randn(4 * c, count=2)]
     raise ValueError(f"no inputs for {fn.__name__}")

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from benchmarks import measure, peers, variants
+from benchmarks import measure, peers, quantised, variants
 from benchmarks import spellings as sp
 from benchmarks.case import Row, Settings, Steps
 from benchmarks.site_inputs import Site
@@ -22,6 +21,21 @@ MARGINAL = {
     "adaln_fed": Site(sp.adaln_fed, 1, 4096, 24),
     "rope_size_32": Site(sp.rope_halves, 1, 32768, 16, 32),
     "rope_size_72": Site(sp.rope_halves, 1, 32768, 16, 72),
+}
+# Each moves 200 MB or more. These also run under tuned Inductor, which torchao turns on.
+QUANTISED = {
+    "fp8_plain": Site(quantised.plain, 1, 32768, 24),
+    "fp8_groups": Site(quantised.groups, 1, 32768, 24),
+    "fp8_adaln": Site(quantised.adaln, 1, 27280, 24),
+    "fp8_gated": Site(quantised.gated, 1, 27280, 24),
+    "fp8_rms": Site(quantised.rms, 1, 24576, 32),
+    "fp8_gelu": Site(quantised.gelu, 1, 8192, 24),
+    "fp8_gelu_32768": Site(quantised.gelu, 1, 4096, 64),
+    "fp8_exact_gelu": Site(quantised.exact_gelu, 1, 8192, 24),
+    "fp8_swiglu": Site(quantised.swiglu, 1, 8192, 32),
+    "fp8_cat_gelu": Site(quantised.cat_gelu, 1, 4608, 24),
+    "fp8_cat_swiglu": Site(quantised.cat_swiglu, 1, 4608, 48),
+    "int8_gelu": Site(quantised.int32_gelu, 1, 4096, 24),
 }
 SITES = {
     "head_4608": Site(sp.flux, 1, 4608, 24),
@@ -50,6 +64,7 @@ SITES = {
         for tokens, head_size in ((12288, 128), (504, 64))
     },
     **MARGINAL,
+    **QUANTISED,
 }
 SWEEP = {
     f"{kind}@{tokens}": Site(fn, 1, tokens, heads)
@@ -69,6 +84,7 @@ def steps(name: str, settings: Settings) -> Steps:
     site = (SITES | SWEEP)[name]
     site = site.shrunk() if settings.tiny else site
     usual = ["inductor", "ours", *(["forced"] if name in MARGINAL else [])]
+    usual += ["tuned"] if name in QUANTISED else []
     usual += peers.able(site) if settings.device == "cuda" else []
     others = [variant for variant in ("eager", "tuned", "forced") if variant not in usual]
     rows: dict[str, Row] = {}
@@ -99,8 +115,7 @@ def _time(
 ) -> None:
     inputs = site.inputs(device)
     want = site.fn(*(x.to(torch.promote_types(x.dtype, torch.float64)) for x in inputs))
-    written = sum(result.numel() for result in tree_leaves(want)) * inputs[0].itemsize
-    moved = site.bytes_read(inputs) + written
+    moved = site.bytes_read(inputs) + site.bytes_written()
     timers = {}
     for name, fn in compiled.items():
         with variants.attempt(rows, name) as row:
@@ -110,7 +125,7 @@ def _time(
             row["launches"] = sum(kernel.launches for kernel in found)
             row["fused"], row["kernels"] = measure.any_ours(found), found
             row["peak_mib"] = measure.peak_mib(run, device)
-            row["error"] = measure.error(run(), want)
+            row["error"] = measure.error(quantised.dequantised(run()), want)
             timers[name] = measure.replay(fn, args, moved, device)
     timers["roof"], roof_bytes = measure.roof(device)
     micros = measure.medians(timers, ROUNDS)

@@ -10,6 +10,7 @@ from benchmarks.case import Row
 # key: heading and format, in the order shown
 COLUMNS = {
     "case": ("Case", ""),
+    "use": ("Use", ""),
     "variant": ("Variant", ""),
     "mb": ("MB", ".1f"),
     "us": ("µs", ".1f"),

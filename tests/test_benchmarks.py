@@ -4,9 +4,9 @@ import json
 import os
 
 import pytest
-from torch.utils._pytree import tree_leaves
+import torch
 
-from benchmarks import blocks, pool, sites
+from benchmarks import blocks, measure, pool, quantised, sites, uses
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Settings
 
@@ -48,14 +48,46 @@ def test_a_failing_case_does_not_stop_the_others():
 
 @pytest.mark.parametrize(
     ("name", "activations"),
-    [("head_24576", 4), ("trtllm_packed_head_12288", 4), ("gated_27280", 4), ("per_token", 7)],
+    [
+        ("head_24576", 4),
+        ("trtllm_packed_head_12288", 4),
+        ("gated_27280", 4),
+        ("per_token", 7),
+        ("fp8_gated", 3.5),
+        ("int8_gelu", 10),
+    ],
 )
 def test_only_the_bytes_that_a_site_touches_count(name, activations):
     site = sites.SITES[name]
     inputs = site.inputs("meta")
-    written = sum(result.nbytes for result in tree_leaves(site.fn(*inputs)))
+    written = site.bytes_written()
     activation = 2 * site.batch * site.tokens * site.heads * site.head_size
     assert (site.bytes_read(inputs) + written) / activation == pytest.approx(activations, rel=0.02)
+
+
+@pytest.mark.parametrize("name", sites.QUANTISED)
+def test_a_quantised_site_is_large_and_near_its_reference(name):
+    site = sites.QUANTISED[name]
+    assert site.bytes_read(site.inputs("meta")) + site.bytes_written() >= 200e6
+    inputs = site.shrunk().inputs("cpu")
+    want = site.fn(*(x.double() for x in inputs))
+    assert 0.004 < measure.error(quantised.dequantised(site.fn(*inputs)), want) < 2**-5
+
+
+@pytest.mark.parametrize("use", uses.USES[1:])
+def test_a_use_quantises_the_layers_that_see_tokens(use):
+    pytest.importorskip("torchao")
+    block = torch.nn.ModuleList(torch.nn.Linear(32, 32, dtype=torch.bfloat16) for _ in range(2))
+    inputs = [torch.randn(rows, 32, dtype=torch.bfloat16) for rows in (64, 1)]
+    settings = Settings("cpu", False, (), use=use)
+    uses.apply(settings, [block], lambda: [f(x) for f, x in zip(block, inputs, strict=True)])
+    assert [hasattr(layer.weight, "qdata") for layer in block] == [True, False]
+
+
+def test_a_target_follows_the_use_and_the_card():
+    assert blocks.target("int8", "flux_double", "NVIDIA H200") == 2.0
+    assert blocks.target("int8", "flux_double", "NVIDIA A100") is None
+    assert blocks.target("int8", "ltx2", "NVIDIA H200") is None
 
 
 @pytest.mark.parametrize(
