@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from torch import Tensor
 from fx_fusion._forms import Codes, Output, Sink, Step, outputs_of
 
 _E4M3_OVERFLOW = 464  # half way from the largest number to the next, which is NaN
+_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "times": torch.mul,
+    "over": torch.div,
+    "under": lambda number, value: value / number,
+    "plus": torch.add,
+    "at_least": torch.maximum,
+    "at_most": torch.minimum,
+}
 
 
 def drain(
@@ -40,15 +48,7 @@ def _apply(steps: Sequence[Step], number: Tensor) -> Tensor:
             number = number.reciprocal()
         else:
             # As a tensor, because a division by a Python number may run as a product.
-            value = number.new_tensor(step.value)
-            number = {
-                "times": torch.mul,
-                "over": torch.div,
-                "under": lambda number, value: value / number,
-                "plus": torch.add,
-                "at_least": torch.maximum,
-                "at_most": torch.minimum,
-            }[step.kind](number, value)
+            number = _OPERATIONS[step.kind](number, number.new_tensor(step.value))
     return number
 
 
