@@ -41,8 +41,12 @@ class Field:
     role: Role = Role.OTHER
 
 
-@functools.cache
 def fields_of(form_type: type) -> tuple[Field, ...]:
+    return _declared_fields(form_type)
+
+
+@functools.cache
+def _declared_fields(form_type: type) -> tuple[Field, ...]:
     return tuple(
         Field(name, *(get_args(hint) if get_origin(hint) is Annotated else (hint,)))
         for name, hint in get_type_hints(form_type, include_extras=True).items()
