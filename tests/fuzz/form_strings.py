@@ -50,7 +50,7 @@ _SHAPES |= {"y": _SHAPES["x"], "b": _SHAPES["w"], "sin": _SHAPES["cos"]}
 _CLASSES = sorted({name for *_, text in VALID for name in re.findall(r"(\w+)\(", text)})
 _WORDS = [
     *_SHAPES, *_CLASSES, "float32", "bfloat16", "float64", "int8", "bool", "complex64",
-    "None", "True", "False", "0", "1", "-1", "2", "1e38", "1e999", "-0.0", "nan", "inf", "1j",
+    "None", "True", "False", "0", "1", "-1", "2", "1e39", "1e999", "-0.0", "nan", "inf", "1j",
     "9" * 30, "9" * 5000, "0x" + "f" * 5000, "'rms'", "'l2'", "''", "b'rms'", "...", "()", "[]",
     "{}", "{[]}", "set()", "-x", "-True", "-(1,)", "*x", "**x", "x.T", "x[0]", "1+2j", "lambda: 0",
     MARK, f"'{MARK}'", f"'false /* {MARK} */'", f"'rms, {MARK}'", f"f'{{{MARK}}}'", f"('{MARK}',)",

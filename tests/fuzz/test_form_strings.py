@@ -70,10 +70,9 @@ def test_a_random_string_runs_or_is_refused(seed, sources):
     assert fates["ran"] > STRINGS_A_SEED / 20
 
 
-@pytest.mark.xfail(strict=True, reason="the reference's clamp_min raises; the kernel takes inf")
 def test_an_l2_eps_past_the_range_of_float32(sources):
     text = "x -> NormRope((Joined((Heads(x, Norm('l2', 1e39)),), float32),))"
-    assert fate_of("norm_rope", 1, tensors_for(text), text, sources) in ("ran", "refused")
+    assert fate_of("norm_rope", 1, tensors_for(text), text, sources) == "ran"
 
 
 def test_a_field_that_goes_unchecked_is_caught(monkeypatch, sources):

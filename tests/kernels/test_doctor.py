@@ -35,7 +35,14 @@ def test_without_a_gpu_it_says_that_no_kernel_ran(monkeypatch):
 def test_on_a_gpu_every_kernel_passes():
     done = run_doctor()
     assert done.returncode == 0, done.stdout + done.stderr
-    for expected in ("driver", torch.cuda.get_device_name(0), "norm_rope", "adaln", "All kernels"):
+    for expected in (
+        "driver",
+        torch.cuda.get_device_name(0),
+        "norm_rope",
+        "adaln",
+        "quantise",
+        "All kernels",
+    ):
         assert expected in done.stdout
 
 
@@ -53,7 +60,7 @@ def test_the_kernels_own_results_pass(monkeypatch, capsys, tmp_path):
     for name in ("norm_rope", "adaln"):
         monkeypatch.setattr(ops, name, functools.partial(in_turn, getattr(ops, name)))
     assert _doctor.check_kernels("cpu")
-    assert capsys.readouterr().out.count(": ok") == 6
+    assert capsys.readouterr().out.count(": ok") == 9
 
 
 def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
@@ -61,5 +68,5 @@ def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
     monkeypatch.setattr(ops, "adaln", lambda x, *a, **k: adaln(x + torch.randn_like(x), *a, **k))
     assert not _doctor.check_kernels("cpu")
     printed = capsys.readouterr().out
-    assert (printed.count(": ok"), printed.count("FAILED")) == (3, 3)
+    assert (printed.count(": ok"), printed.count("FAILED")) == (6, 3)
     assert "report this output" in printed
