@@ -24,6 +24,7 @@ from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Output, Site, Subject
 
 _MATMULS = (aten.mm.default, aten.addmm.default)
+_WRITE_ANYWHERE = (*_MATMULS, aten._scaled_mm.default)
 _KEEPS_VALUES = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, aten.clone, operator.getitem}
 _ALIGNED_BYTES = 16  # cuBLAS is slow on a slice of the weight that starts anywhere else
 
@@ -89,7 +90,7 @@ def _matmuls_before(cat: Node) -> Site[Concat] | None:
     for part in argument(cat, "tensors"):
         while op(part) in (aten.reshape, aten.alias) and nodes.sole_reader(part):
             part = part.args[0]
-        if part.target not in _MATMULS or not nodes.sole_reader(part) or part in matmuls:
+        if part.target not in _WRITE_ANYWHERE or not nodes.sole_reader(part) or part in matmuls:
             return None
         matmuls[part] = None
     rows, widths = zip(*map(nodes.shape, matmuls), strict=True)

@@ -22,7 +22,9 @@ _NEEDED_ELSEWHERE = (
 
 def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
     graph, absorbed = draft.graph, set[Node]()
-    context = Context({node for _, each in found for node in each.replaced}, absorbed)
+    stored = {node for _, each in found for node in each.replaced}
+    cores = {node for _, site in kept(found) for node in site.core}
+    context = Context(stored, cores, absorbed)
     rigid, has_streams = rigid_nodes(graph), _has_streams(graph)
     first_write = next(filter(nodes.writes, graph.nodes), graph.output_node())
 

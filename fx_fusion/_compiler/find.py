@@ -1,6 +1,6 @@
 """A graph to its sites, each kept or declined."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, TypeVar
 
 from torch.fx import Graph, Node
@@ -21,6 +21,7 @@ Findings = list[Finding[Site[Any] | Declined]]
 def find(
     graph: Graph,
     fusions: Sequence[Fusion[Any]],
+    off: Container[str],
     decide: Callable[[Draft, Findings], Findings],
     opaque: Collection[Node] = (),
 ) -> Findings:
@@ -31,12 +32,12 @@ def find(
     draft, widths = Draft(graph, opaque), set[Size]()
     if has_symbolic_widths(draft.graph):
         with assuming(example_sizes()):
-            candidates = _scan(draft.graph, fusions)
+            candidates = _scan(draft.graph, fusions, off)
         widths = _widths(candidates)
     declined: Findings = []
     while True:
         with assuming(widths):
-            found = decide(draft, _scan(draft.graph, fusions))
+            found = decide(draft, _scan(draft.graph, fusions, off))
         seen = {subject.node for _, each in found for subject in each.subjects}
         found += [(f, d) for f, d in declined if seen.isdisjoint(s.node for s in d.subjects)]
         needed = _widths(found) & widths if widths else widths
@@ -53,8 +54,11 @@ def kept(found: Findings) -> list[Finding[Site[Any]]]:
     return [(fusion, site) for fusion, site in found if isinstance(site, Site)]
 
 
-def _scan(graph: Graph, fusions: Sequence[Fusion[Any]]) -> Findings:
+def _scan(graph: Graph, fusions: Sequence[Fusion[Any]], off: Container[str]) -> Findings:
     scan = Scan(graph)
+    for fusion in fusions:
+        if fusion.flag not in off:
+            fusion.offer(scan)
     return [(fusion, each) for fusion in fusions for each in fusion.find(scan)]
 
 

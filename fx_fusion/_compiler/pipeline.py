@@ -48,7 +48,7 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
         devices.warn_if_unable(tensors, settings)
         return []
     rotate_shards(graph, settings)
-    found = find(graph, FUSIONS, functools.partial(decide, settings))
+    found = find(graph, FUSIONS, settings.off, functools.partial(decide, settings))
     rows = [(fusion, each, row) for fusion, each in found for row in rows_of(each)]
     calls: Mapping[Any, Node] = rewrite(graph, kept(found))
     outcomes = [

@@ -63,7 +63,7 @@ def rotate_shards(graph: Graph, settings: Settings) -> None:
     def movable(draft: Draft, found: Findings) -> Findings:
         return [(fusion, site) for fusion, site in found if move_of(draft.original(site))]
 
-    found = find(graph, [_FUSION], movable, opaque=sources)
+    found = find(graph, [_FUSION], (), movable, opaque=sources)
     moves = [move for _, site in found if (move := move_of(site))]
     ends = [move.output.node for move in moves]
     tables = dict.fromkeys(table for move in moves for table in move.tables)

@@ -49,7 +49,7 @@ class Codes(Form, Generic[T]):
 
     dtype: torch.dtype
     steps: tuple[Operation, ...] = ()
-    given: T | None = None  # broadcasts against the whole result
+    given: T | float | None = None  # broadcasts against the whole result
     multiply: bool = False  # by the factor, in place of the division
     rounded_to: torch.dtype | None = None
     to_integer: bool = False  # ties go to even

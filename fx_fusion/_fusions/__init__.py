@@ -7,11 +7,13 @@ from fx_fusion._fusions.concat import ConcatFusion
 from fx_fusion._fusions.fusion import Fusion
 from fx_fusion._fusions.linear_gelu import LinearGeluFusion
 from fx_fusion._fusions.norm_rope import NormRopeFusion
+from fx_fusion._fusions.quantise import QuantiseFusion
 
 # They find and decide in this order, and each sees what those before it have taken.
 FUSIONS: list[Fusion[Any]] = [
     NormRopeFusion(),
     AdaLNFusion(),
+    QuantiseFusion(),
     ConcatFusion(),
     LinearGeluFusion(),
 ]

@@ -20,6 +20,7 @@ class Context:
     """What other sites do around one that is being decided."""
 
     stored: Container[Node]  # the results of all sites
+    cores: Container[Node]  # of all sites
     absorbed: Container[Node]  # the cores of the sites that earlier fusions have kept
 
 
@@ -37,6 +38,9 @@ class Fusion(abc.ABC, Generic[F]):
     @abc.abstractmethod
     def emit(self, sites: Sequence[Site[F]], build: Builder) -> list[Node]:
         """Builds one launch, and returns the results of each of its sites in turn."""
+
+    def offer(self, scan: Scan) -> None:
+        """Puts in `scan` what the other fusions may take on. Not called if the flag is off."""
 
     def why_not(self, site: Site[F]) -> str | None:
         """Why its op cannot compute the site."""

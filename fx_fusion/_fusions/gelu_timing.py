@@ -9,7 +9,7 @@ from fx_fusion._inductor import graphs
 from fx_fusion._library.linear import linear_gelu
 from fx_fusion._runtime import disk_cache, nvrtc
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import example_size
+from fx_fusion.patterns.graph._torch import example_size, on_real_tensors
 from fx_fusion.patterns.graph.sizes import as_size
 
 _KNOWN_TO_PAY = 90
@@ -50,7 +50,7 @@ def _times(
     device: torch.device, rows: int, inputs: int, outputs: int, dtype: torch.dtype, is_linear: bool
 ) -> tuple[float, float]:
     """With the epilogue, and without. `is_linear` says that the weight lies as `nn.Linear`'s."""
-    with graphs.on_real_tensors(), torch.cuda.device(device):
+    with on_real_tensors(), torch.cuda.device(device):
         generator = torch.Generator(device)  # the user's random numbers must not change
         bias, x, weight = (
             torch.randn(shape, generator=generator, dtype=dtype, device=device)

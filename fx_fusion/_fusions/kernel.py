@@ -9,7 +9,15 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES, Field, Role, codec, map_tensors, tensors_of
+from fx_fusion._forms import (
+    ACTIVATION_DTYPES,
+    CODE_DTYPES,
+    Field,
+    Role,
+    codec,
+    map_tensors,
+    tensors_of,
+)
 from fx_fusion._forms.codec import Name
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, F, Fusion
@@ -20,6 +28,7 @@ from fx_fusion.patterns.graph.sizes import Size, as_size
 from fx_fusion.patterns.sites.site import Site, between
 from fx_fusion.patterns.sites.widths import width_symbols
 
+_OF_SOURCES_AND_SINKS = (torch.int32, *CODE_DTYPES)
 FED_BY_ELEMENTWISE = "Inductor fuses it into the elementwise op before it, which is faster"
 
 
@@ -32,8 +41,9 @@ class KernelFusion(Fusion[F]):
         """The most channels that one block has to hold."""
 
     def why_not(self, site: Site[F]) -> str | None:
-        for node in (*(view.node for view in tensors_of(site.form, Role.INPUT)), *site.replaced):
-            if reason := why_not_in(nodes.dtype(node)):
+        inputs = (view.node for view in tensors_of(site.form, Role.INPUT))
+        for dtype in map(nodes.dtype, (*inputs, *site.replaced)):
+            if dtype not in _OF_SOURCES_AND_SINKS and (reason := why_not_in(dtype)):
                 return reason
         if (width := self.row_width(site.form)) > self.widest_row:
             return f"its rows have {width} channels, and the limit is {self.widest_row}"

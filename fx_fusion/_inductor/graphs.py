@@ -1,6 +1,5 @@
 """What a pass needs of Inductor."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -32,10 +31,6 @@ def overload_of(op: Any) -> Any:
 
 def is_erased(node: Node) -> bool:
     return node._erased
-
-
-def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
-    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def time_on_gpu(run: Callable[[], Any]) -> float:

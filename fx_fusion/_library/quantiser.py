@@ -34,7 +34,9 @@ def _result(output: Stored, x: Tensor, dtype: torch.dtype, sink: Sink[Tensor] | 
     if sink.codes is None or output.kind == "scale":
         return _apply(sink.scales[output.scale].steps, peaks)
     if (given := sink.codes.given) is not None:
-        return _encode(x, _apply(sink.codes.steps, given.float()), sink.codes)
+        return _encode(
+            x, _apply(sink.codes.steps, torch.as_tensor(given, device=x.device).float()), sink.codes
+        )
     return _encode(x, _apply(sink.codes.steps, peaks).repeat_interleave(group, -1), sink.codes)
 
 

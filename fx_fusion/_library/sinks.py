@@ -44,7 +44,7 @@ def check(sink: Sink[Strided] | None, shape: Sequence[int], widths: Sequence[int
         _check_steps(codes.steps)
         low, high = replace(codes, saturate=False).bounds
         require(low < high, "low", f"a number below high, {high}", low)
-        if codes.given is not None:
+        if isinstance(codes.given, Strided):
             checks.check_operand(codes.given, shape)
 
 
@@ -66,7 +66,7 @@ def result(output: Stored, sinks: Sequence[Sink[Strided] | None], shape: Sequenc
 
 def of_tokens(sink: Sink[Strided] | None, start: int, tokens: int) -> Sink[Strided] | None:
     """The sink of one piece of a result that is joined along the tokens."""
-    if not (sink and (codes := sink.codes) and (given := codes.given)):
+    if not (sink and (codes := sink.codes) and isinstance(given := codes.given, Strided)):
         return sink
     if len(given.shape) < 2 or given.shape[-2] == 1:
         return sink
@@ -118,7 +118,11 @@ def _codes_type(program: Program, codes: Codes[Strided], steps: str, target: Str
             clamps.append(program.scalar(int(bound) if codes.dtype == torch.int8 else bound))
     rounded_to = TYPES[codes.rounded_to or torch.float32]
     cast = template("Cast", rounded_to, codes.to_integer, *clamps, saturates)
-    given = program.coefficient(Coefficient((codes.given,)) if codes.given else None)
-    by_column = bool(codes.given and codes.given.varies_by_column)
+    given, by_column = ABSENT, False
+    if isinstance(codes.given, Strided):
+        given = program.coefficient(Coefficient((codes.given,)))
+        by_column = codes.given.varies_by_column
+    elif codes.given is not None:
+        given = template("Coefficient", program.scalar(codes.given), False)
     out = program.activation(target)
     return template("Codes", out, given, by_column, steps, codes.multiply, cast)

@@ -6,13 +6,20 @@ Before                                      After
 """
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import AdaLN, Field, Modulation, Role, Rows, map_tensors, tensors_of
+from fx_fusion._forms import (
+    AdaLN,
+    Addend,
+    Modulation,
+    Rows,
+    Sink,
+    tensors_of,
+)
 from fx_fusion.patterns.adaln.modulations import find_modulations, modulation_at
 from fx_fusion.patterns.adaln.residuals import (
     ResidualMatch,
@@ -22,17 +29,19 @@ from fx_fusion.patterns.adaln.residuals import (
 )
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
-from fx_fusion.patterns.algebra.index import Axis, Fold, folded, frame
+from fx_fusion.patterns.algebra.index import Axis, Fold, folded, rows_of_width
 from fx_fusion.patterns.algebra.operands import Operands
 from fx_fusion.patterns.algebra.pieces import Range, in_pieces, resting_places
-from fx_fusion.patterns.algebra.trails import Rounded, Step, follow, roundings
+from fx_fusion.patterns.algebra.sources import source_at
+from fx_fusion.patterns.algebra.trails import Rounded, Step, follow, roundings, same_values
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up, trying
 from fx_fusion.patterns.algebra.views import Recipe, View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import op
 from fx_fusion.patterns.graph.readers import is_only_read
-from fx_fusion.patterns.graph.sizes import Size, at_most, product
+from fx_fusion.patterns.graph.sizes import Size, at_most
 from fx_fusion.patterns.norm.norms import Norms, find_norms, norm_at
+from fx_fusion.patterns.sites.drains import Drain
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject, between, lost_rounding
 
@@ -47,6 +56,7 @@ class _Piece:
     rounded: Rounded
     residual: ResidualMatch | None
     core: set[Node]
+    operands: Operands
 
     @property
     def claims(self) -> tuple[Node, ...]:
@@ -61,17 +71,21 @@ _Pieces = list[tuple[Range, _Piece]]
 def find_adaln(scan: Scan) -> list[_Found]:
     """If a site turns out to read a sum that an earlier one did not store, that one must."""
     norms = {norm: each for norm, each in scan.once(find_norms).items() if norm not in scan.claimed}
-    finder = _Finder(norms, must_store=())
+    finder = _Finder(norms, scan.drains, must_store=())
     found = list(finder.sites())
     leaves = [leaf for site in found if isinstance(site, Site) for leaf in site.leaves]
     read = nodes.ancestors(leaves, lambda n: n.all_input_nodes if op(n) in nodes.MOVES else ())
     missed = finder.unstored.intersection(read)
-    return list(_Finder(norms, missed).sites()) if missed else found
+    found = list(_Finder(norms, scan.drains, missed).sites()) if missed else found
+    scan.claimed.update(node for each in found for node in each.replaced)
+    return found
 
 
 class _Finder:
-    def __init__(self, norms: Norms, must_store: Container[Node]) -> None:
-        self._norms, self._must_store = norms, must_store
+    def __init__(
+        self, norms: Norms, drains: Mapping[Node, Drain], must_store: Container[Node]
+    ) -> None:
+        self._norms, self._drains, self._must_store = norms, drains, must_store
         self.unstored: set[Node] = set()
         self._norm_of: dict[Node, Node] = {}  # by modulation
         self._roots: dict[Node, list[Node]] = {}
@@ -108,12 +122,8 @@ class _Finder:
         """The site that yields all of `ends`, with its residual sum if that can be stored."""
         if any(nodes.shape(end) != nodes.shape(ends[0]) for end in ends):
             raise Unproved("its results differ in shape")
-        axes = frame(nodes.shape(ends[0]), self._norms[norm].width)
-        sizes = [axis.size for axis in axes]
-        if len(sizes) < 2:
-            axes = frame([1, *sizes])
-        elif len(sizes) > 4:  # a grid of tokens
-            axes = frame([*sizes[:2], product(sizes[2:-1]), sizes[-1]])
+        ends = [self._as_drained(end) for end in ends]
+        axes = rows_of_width(nodes.shape(ends[0]), self._norms[norm].width)
         with trying("AdaLN with its residual sum", ends[0]):
             return self._assemble(ends, *self._describe(ends, axes, with_residual=True))
         return self._assemble(ends, *self._describe(ends, axes, with_residual=False))
@@ -166,7 +176,7 @@ class _Finder:
         x = residual.x if residual else operands.activation(match.x, span.axes)
         form = Rows(x, match.norm, tuple(modulations), residual.residual if residual else None)
         core = {self._norms[element.node].node, *(residual.core if residual else ())}
-        return _Piece(form, element.node, tuple(roots), match.rounded, residual, core)
+        return _Piece(form, element.node, tuple(roots), match.rounded, residual, core, operands)
 
     def _residual(self, x: Element, span: Range, operands: Operands) -> ResidualMatch | None:
         with trying("residual sum", x.node):
@@ -181,31 +191,58 @@ class _Finder:
         leaves = [each.node for _, piece in pieces for each in tensors_of(piece.form)]
         outputs = list(self._stored_sums(pieces, shape, between(ends, leaves)))
         sum_dtype = _sum_dtype(outputs, pieces, dtypes)
-        outputs += [
-            Output.reshaped(end, at + bool(sum_dtype), shape) for at, end in enumerate(ends)
-        ]
+        rows = (views.of_form(_with_sources(p.form, p.operands), span.axes) for span, p in pieces)
+        drained = [self._drained(end, axes) for end in ends]
+        sinks = tuple(each and each[1] for each in drained) if any(drained) else ()
+        form = AdaLN(tuple(rows), dtypes, sum_dtype, sinks)
+        for number, stored in enumerate(form.outputs):
+            if stored.kind == "value":
+                outputs.append(Output.reshaped(ends[stored.value], number, shape))
 
-        subjects = tuple(dict.fromkeys(each for _, piece in pieces for each in _subjects(piece)))
-        if not subjects or nodes.depends(leaves, [output.node for output in outputs]):
+        subjects = list(dict.fromkeys(each for _, piece in pieces for each in _subjects(piece)))
+        core = {node for _, piece in pieces for node in piece.core}
+        for number, drain in ((at, each[0]) for at, each in enumerate(drained) if each):
+            outputs += drain.outputs(form.outputs, number, axes)
+            subjects += drain.subjects
+            core |= drain.core
+        site = Site(form, tuple(outputs), tuple(subjects), frozenset(core))
+        if not subjects or nodes.depends(site.leaves, site.replaced):
             raise Unproved("it is a plain norm, or an operand is computed from a result")
-        form = AdaLN(tuple(_as_views(p.form, span.axes) for span, p in pieces), dtypes, sum_dtype)
-        core = frozenset(node for _, piece in pieces for node in piece.core)
         self._taken.update(node for _, piece in pieces for node in piece.claims)
-        return Site(form, tuple(outputs), subjects, core).unless(
-            _lost_rounding(pieces, sum_dtype, dtypes)
-        )
+        return site.unless(_lost_rounding(pieces, sum_dtype, dtypes))
+
+    def _as_drained(self, end: Node) -> Node:
+        """The rounding of `end` that a drain takes, if nothing needs `end` as it is."""
+        drain = self._drains.get(same_values(end))
+        if drain is None or nodes.dtype(drain.value) == nodes.dtype(end):
+            return end
+        readers = nodes.consumers(end, lambda each: each in drain.inner and op(each) in nodes.MOVES)
+        is_bypassed = all(each is drain.value or each in drain.inner for each in readers)
+        return drain.value if is_bypassed and nodes.shape(drain.value) == nodes.shape(end) else end
+
+    def _drained(self, end: Node, axes: Sequence[Axis]) -> tuple[Drain, Sink[View]] | None:
+        drain = self._drains.get(value := same_values(end))
+        if drain and drain.value is value and nodes.dtype(end) == nodes.dtype(value):
+            with trying("sink of an AdaLN", end):
+                keep = not drain.is_only_reader_of(end)
+                return drain, drain.sink(axes, [axes[-1].size], keep=keep)
+        return None
 
     def _stored_sums(
         self, pieces: _Pieces, shape: Sequence[Size], inner: set[Node]
     ) -> Iterator[Output]:
         """The nodes outside the site that the stored residual sum stands in for."""
         stored = [stored_nodes(p.residual, span, inner) if p.residual else [] for span, p in pieces]
-        needed = [(p.residual, each) for (_, p), each in zip(pieces, stored, strict=True) if each]
+        needed = [
+            (p.residual, p.operands, each)
+            for (_, p), each in zip(pieces, stored, strict=True)
+            if each
+        ]
         optional = [
             match.total
-            for match, targets in needed
+            for match, operands, targets in needed
             if match and match.total not in self._must_store
-            if is_better_recomputed(match, targets, inner)
+            if is_better_recomputed(match, targets, inner, operands)
         ]
         if len(optional) == len(needed):
             self.unstored.update(optional)
@@ -256,8 +293,10 @@ def _values(pieces: _Pieces) -> Size:
     return sum(views.extent(each) for _, piece in pieces for each in tensors_of(piece.form))
 
 
-def _as_views(form: Rows[Element], axes: Sequence[Axis]) -> Rows[View]:
-    def convert(each: Element, field: Field) -> View:
-        return views.view(each, axes, rank=len(axes) if field.role is Role.INPUT else 0)
-
-    return map_tensors(form, convert)
+def _with_sources(form: Rows[Element], operands: Operands) -> Rows[Element]:
+    if form.residual:
+        earlier = [(each, *source_at(each.branch, operands)) for each in form.residual.earlier]
+        addends = tuple(Addend(branch, each.gates, source) for each, branch, source in earlier)
+        form = replace(form, residual=replace(form.residual, earlier=addends))
+    x, source = source_at(form.x, operands)
+    return replace(form, x=x, source=source)

@@ -15,6 +15,7 @@ from fx_fusion.patterns.algebra.index import Index
 from fx_fusion.patterns.algebra.operands import Operands, cheapest
 from fx_fusion.patterns.algebra.pieces import Range
 from fx_fusion.patterns.algebra.polynomial import Atom, Expansion
+from fx_fusion.patterns.algebra.sources import source_at
 from fx_fusion.patterns.algebra.trails import Step, follow, roundings
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
 from fx_fusion.patterns.graph import nodes
@@ -26,7 +27,7 @@ from fx_fusion.patterns.norm.norms import Norms, norm_at
 from fx_fusion.patterns.sites.site import lost_rounding
 
 _SUMS = (aten.add, aten.addcmul, prims.fma)
-_MOST_GATES = 2
+_MOST_GATES = 3  # with the two scales of an int8 layer that has no bias
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,9 @@ def stored_nodes(match: ResidualMatch, span: Range, inner: Container[Node]) -> l
     return stored
 
 
-def is_better_recomputed(match: ResidualMatch, stored: list[Node], inner: Container[Node]) -> bool:
+def is_better_recomputed(
+    match: ResidualMatch, stored: list[Node], inner: Container[Node], operands: Operands
+) -> bool:
     """Whether the sum's one later reader should add its parts again, as Inductor's would.
 
     Storing costs a write and a read, as much as reading two parts again. On that tie, what counts
@@ -151,7 +154,8 @@ def is_better_recomputed(match: ResidualMatch, stored: list[Node], inner: Contai
         return False
     count, dtype = nodes.numel(stored[0]), nodes.dtype(stored[0])
     parts = [match.x, match.residual.base, *(each.branch for each in match.residual.earlier)]
-    again = sum(nodes.dtype(each.node).itemsize for each in parts if views.extent(each) == count)
+    read = [source_at(each, operands)[0] for each in parts if views.extent(each) == count]
+    again = sum(nodes.dtype(each.node).itemsize for each in read)
     return again < 2 * dtype.itemsize or (again == 2 * dtype.itemsize and dtype != torch.float32)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fx_fusion.patterns.algebra.index import Axis, Index, flatten
+from fx_fusion.patterns.algebra.index import Axis, Index, flatten, frame
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.sizes import product
 
@@ -17,6 +17,10 @@ from fx_fusion.patterns.graph.sizes import product
 class Element:
     node: Node
     index: Index
+
+    @staticmethod
+    def whole(node: Node) -> Element:
+        return Element(node, Index.over(frame(nodes.shape(node))))
 
     def substitute(self, axis: Axis, value: Index) -> Element:
         return Element(self.node, self.index.substitute(axis, value))

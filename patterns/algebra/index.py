@@ -147,3 +147,11 @@ def folded(axes: Sequence[Axis], fold: Fold) -> tuple[Axis, ...]:
     halves = quotient(fold.axis.size, fold.inner), fold.inner
     sizes = [axis.size for axis in axes]
     return frame([*sizes[:at], *halves, *sizes[at + 1 :]])
+
+
+def rows_of_width(shape: Sequence[Size], width: Size) -> tuple[Axis, ...]:
+    """A frame of two to four axes, as the kernels take. A grid of tokens is merged."""
+    sizes = [axis.size for axis in frame(shape, width)]
+    if len(sizes) > 4:
+        sizes = [*sizes[:2], product(sizes[2:-1]), width]
+    return frame([1] * (len(sizes) < 2) + sizes)

@@ -84,6 +84,10 @@ class Operands:
         if not steps:
             raise Unproved("the coefficient has the wrong sign, or a dtype that cannot be read")
         deepest = steps[-1].element
+        if self.channel not in deepest.index.axes and _is_from_a_maximum(deepest.node):
+            # A quantiser's scale is read where its producer will store it.
+            moved = [step for step in steps if step.node >= _first_cast(steps)]
+            return Coefficient((cheapest([step.element for step in moved]),))
         dtype = nodes.dtype(deepest.node)
         if depth < _MOST_TERMS and self.keeps({dtype}) and dtype != torch.float64:
             try:
@@ -139,6 +143,17 @@ def cheapest(elements: Sequence[Element]) -> Element:
             if is_smaller and nodes.is_elementwise(each.node):
                 best = each
     return best
+
+
+def _is_from_a_maximum(node: Node) -> bool:
+    def inputs(each: Node) -> list[Node]:
+        return each.all_input_nodes if nodes.is_elementwise(each) or nodes.is_view(each) else []
+
+    return any(op(each) in (aten.amax, aten.max) for each in nodes.nearby(node, inputs, steps=12))
+
+
+def _first_cast(steps: Sequence[Step]) -> Node:
+    return next((step.node for step in steps if op(step.node) in nodes.COPIES), steps[-1].node)
 
 
 def _bytes(node: Node) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -106,3 +107,19 @@ def common_steps(trails: Sequence[Trail]) -> Iterator[list[Step]]:
     for node in by_node[0]:
         if all(node in steps for steps in by_node):
             yield [steps[node] for steps in by_node]
+
+
+def in_place(start: Step) -> list[Step]:
+    """The steps to those real tensors that have each element at the same row-major position."""
+    steps = itertools.takewhile(lambda step: nodes.is_real(step.node), follow(start).steps)
+    return [
+        step
+        for step in steps
+        if step.sign == 1 and step.element.index == start.element.index
+        if nodes.numel(step.node) == nodes.numel(start.node)
+    ]
+
+
+def same_values(node: Node) -> Node:
+    """The node before its reshapes, copies and exact casts."""
+    return [step.node for step in in_place(Step(Element.whole(node))) if not step.rounded][-1]

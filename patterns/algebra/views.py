@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from fx_fusion._forms import Role, map_tensors
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.unproved import Unproved
@@ -84,6 +85,13 @@ def view(element: Element, axes: Sequence[Axis], *, rank: int = 0) -> View:
         shape.pop(0)
     recipe.reshape(shape)
     return View(node, tuple(recipe.ops), recipe.shape)
+
+
+def of_form(form: Any, axes: Sequence[Axis]) -> Any:
+    """A form of elements as one of views. Its inputs keep all of the axes."""
+    return map_tensors(
+        form, lambda x, field: view(x, axes, rank=len(axes) * (field.role is Role.INPUT))
+    )
 
 
 def is_viewable(element: Element) -> bool:

@@ -1,5 +1,6 @@
 """The private torch APIs that the recogniser needs: symbolic sizes and op schemas."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,6 +73,10 @@ def restrided_outputs(output: Node) -> set[Node]:
     visible = set(output.meta.get("user_visible_output_idxs", ()))
     others = {each for at, each in enumerate(results) if at not in visible}
     return {results[at] for at in visible} - others
+
+
+def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument, restrided_outputs, storage_id
+from fx_fusion.patterns.graph._torch import argument, restrided_outputs, schema, storage_id
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 
 MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._int_mm}
@@ -19,11 +19,11 @@ ATTENTION = {
     aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention,
 }  # fmt: skip
-_REDUCTIONS = {
+REDUCTIONS = {
     aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min,
     aten.any, aten.prod, aten.cumsum,
 }  # fmt: skip
-_COMPUTATIONS = {*ATTENTION, *_REDUCTIONS, aten.convolution, prims.fma}
+_COMPUTATIONS = {*ATTENTION, *REDUCTIONS, aten.convolution, prims.fma}
 # Not `view`, `view_as_complex` or `as_strided`, which need certain strides.
 _REARRANGEMENTS = {
     *nodes.SLICES, *nodes.JOINS, *nodes.COPIES, operator.getitem,
@@ -79,7 +79,15 @@ def has_its_own_layout(node: Node) -> bool:
 def is_only_read(node: Node) -> bool:
     """Whether the node neither leaves the graph nor could be written by an op that Inductor puts
     in place. Of tensors that come to share their storage, all but one must be so."""
-    return all(map(_computes, nodes.consumers(node, _may_be_its_input)))
+    readers = nodes.consumers(node, _may_be_its_input)
+    return all(_computes(each) or _is_functional_custom_op(each) for each in readers)
+
+
+def _is_functional_custom_op(node: Node) -> bool:
+    is_custom = schema(node) is not None and nodes.namespace(node) not in ("aten", "prims")
+    return is_custom and not (
+        nodes.writes(node) or nodes.is_view(node) or nodes.is_collective(node)
+    )
 
 
 def _may_be_its_input(node: Node) -> bool:

@@ -1,8 +1,8 @@
 """The denominators of norms: `sqrt(mean(x²) + eps)`, its centred form, and the L2 length."""
 
-import itertools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +13,19 @@ from fx_fusion._forms import NormKind
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.polynomial import Expansion, Term
-from fx_fusion.patterns.algebra.trails import Rounded, Step, follow, roundings
+from fx_fusion.patterns.algebra.trails import (
+    Rounded,
+    Step,
+    follow,
+    in_place,
+    roundings,
+    same_values,
+)
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
-from fx_fusion.patterns.graph.sizes import product
+from fx_fusion.patterns.graph.sizes import Size, product
 
 _REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean}
 
@@ -56,10 +63,7 @@ def reduction_of(node: Node) -> Reduction | None:
     source, dims = argument(call, "self"), argument(call, "dim")
     if not dims or not nodes.is_real(source):
         return None
-    rank = nodes.value(source).dim()
-    if not rank or sorted(dim % rank for dim in dims) != list(range(rank - len(dims), rank)):
-        return None
-    width = product(nodes.shape(source)[-len(dims) :])
+    width = trailing_width(source, dims)
     if not isinstance(width, int) or width == 0:
         return None
     count: Any = 1 if op(call) is aten.sum else width
@@ -71,6 +75,14 @@ def reduction_of(node: Node) -> Reduction | None:
     return Reduction(source, width, 1 / count, is_variance) if count > 0 else None
 
 
+def trailing_width(source: Node, dims: Sequence[int]) -> Size | None:
+    """The values that a reduction over `dims` takes together, if those are the last ones."""
+    rank = nodes.value(source).dim()
+    if not rank or sorted(dim % rank for dim in dims) != list(range(rank - len(dims), rank)):
+        return None
+    return product(nodes.shape(source)[-len(dims) :])
+
+
 def mean_in(term: Term, x: Element, row: Index, within: Index) -> Step | None:
     """The step into the mean, if `term` is that of the row that holds `x`, at `within` of `row`."""
     if len(term.atoms) != 1 or term.atoms[0].inverse:
@@ -80,16 +92,16 @@ def mean_in(term: Term, x: Element, row: Index, within: Index) -> Step | None:
     if found is None or found.is_variance or within.last + 1 != found.width:
         return None
     source = Element(found.source, place * found.width + within)
-    same_values = follow(source).exact[-1] == follow(x).exact[-1]
+    is_same = follow(source).exact[-1] == follow(x).exact[-1]
     is_whole = math.isclose(term.factor * found.weight * found.width, 1)
-    return mean.into(source) if same_values and place.axes == row.axes and is_whole else None
+    return mean.into(source) if is_same and place.axes == row.axes and is_whole else None
 
 
 def statistic_at(node: Node) -> Statistic | None:
     is_length = op(node) is aten.clamp_min
     if is_length or _exponent(node) in (0.5, -0.5):
         with trying("statistic of a norm", node):
-            return (_length if is_length else _root_mean_square)(Step(_whole(node)))
+            return (_length if is_length else _root_mean_square)(Step(Element.whole(node)))
     return None
 
 
@@ -163,13 +175,13 @@ def _squares(total: Term) -> tuple[Step, int, float, bool]:
     reduction = total.step_to(total.atoms[0])
     found = reduction_of(reduction.node)
     assert found is not None
-    weight, summed = total.factor * found.weight, reduction.into(_whole(found.source))
+    weight, summed = total.factor * found.weight, reduction.into(Element.whole(found.source))
     if found.is_variance:
         return summed, found.width, weight, True
     square = _unmoved(summed)
     base = _operand(square)
     if op(square.node) is aten.mul:
-        is_square = _same_values(base.node) is _same_values(_operand(square, 1).node)
+        is_square = same_values(base.node) is same_values(_operand(square, 1).node)
         is_square &= nodes.shape(base.node) == nodes.shape(square.node)
     else:
         is_square = _exponent(square.node) == 2
@@ -181,7 +193,7 @@ def _squares(total: Term) -> tuple[Step, int, float, bool]:
 
 def _centred(base: Step, width: int) -> Step | None:
     """The step to `x`, if `base` is `x − mean(x)`."""
-    difference = _same_values(base.node)
+    difference = same_values(base.node)
     if op(difference) is not aten.sub or argument(difference, "alpha") != 1:
         return None
     x, mean = argument(difference, "self"), argument(difference, "other")
@@ -193,35 +205,17 @@ def _centred(base: Step, width: int) -> Step | None:
         expansion = Expansion(opens=lambda node: op(node) is not aten.sum)
         term, *others = expansion.terms(here.into(here.element.operand(mean)))
         found = mean_in(term, here.element.operand(x), Index.over(rows), Index.of(channel))
-        return replace(found, element=_whole(x)) if found and not others else None
+        return replace(found, element=Element.whole(x)) if found and not others else None
     return None
-
-
-def _whole(node: Node) -> Element:
-    return Element(node, Index.over(frame(nodes.shape(node))))
 
 
 def _operand(step: Step, position: int = 0) -> Step:
     source: Any = step.node.args[position] if step.node.args else None
     if not nodes.is_real(source):
         raise Unproved("it is not computed from a real tensor")
-    return step.into(_whole(source))
+    return step.into(Element.whole(source))
 
 
 def _unmoved(start: Step) -> Step:
     """Before casts, and before moves that leave each element at its row-major position."""
-    return _in_place(start)[-1]
-
-
-def _same_values(node: Node) -> Node:
-    return [step.node for step in _in_place(Step(_whole(node))) if not step.rounded][-1]
-
-
-def _in_place(start: Step) -> list[Step]:
-    steps = itertools.takewhile(lambda step: nodes.is_real(step.node), follow(start).steps)
-    return [
-        step
-        for step in steps
-        if step.sign == 1 and step.element.index == start.element.index
-        if nodes.numel(step.node) == nodes.numel(start.node)
-    ]
+    return in_place(start)[-1]

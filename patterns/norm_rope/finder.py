@@ -17,7 +17,9 @@ from torch.fx import Node
 
 from fx_fusion._forms import Joined, NormRope
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
+from fx_fusion.patterns.algebra.operands import Operands
 from fx_fusion.patterns.algebra.pieces import Pieces, resting_places
+from fx_fusion.patterns.algebra.sources import source_at
 from fx_fusion.patterns.algebra.unproved import Unproved, give_up
 from fx_fusion.patterns.algebra.views import Recipe, View, lies_densely
 from fx_fusion.patterns.graph import nodes
@@ -125,7 +127,8 @@ class _Finder:
         for span, piece in described.pieces:
             by_name = {axis.name: axis for axis in span.axes}
             rows = [by_name.get(name, Axis("", 1)) for name in order]
-            forms.append(as_views(piece.form, rows, span.axes[-1]))
+            x, source = source_at(piece.form.x, Operands(nodes.dtype(end), span.axes[-1]))
+            forms.append(as_views(replace(piece.form, x=x, source=source), rows, span.axes[-1]))
             rounded = piece.norm[1].rounded if piece.norm else frozenset()
             if piece.rotation:  # float64 is there for the angles, which the tables hold already
                 rounded |= piece.rotation[1].rounded - {torch.float64}

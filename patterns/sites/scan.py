@@ -5,15 +5,21 @@ from typing import Any, TypeVar
 
 from torch.fx import Graph, Node
 
+from fx_fusion.patterns.sites.drains import Drain
+
 R = TypeVar("R")
 
 
 class Scan:
-    """A finder adds to `claimed` what those after it are to leave alone."""
+    """A finder adds to `claimed` what those after it are to leave alone.
+
+    `drains` has, by the node that it would follow, what a finder may take on as its site's sink.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.claimed: set[Node] = set()
+        self.drains: dict[Node, Drain] = {}
         self._analyses: dict[Any, Any] = {}
 
     def once(self, analyse: Callable[[Graph], R]) -> R:

@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 from fx_fusion.patterns.algebra.polynomial import ARITHMETIC
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import example_size
-from fx_fusion.patterns.graph.nodes import op
+from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.readers import REDUCTIONS
 from fx_fusion.patterns.graph.sizes import Size
 from fx_fusion.patterns.sites.site import Site, between
 
@@ -24,9 +25,13 @@ def has_symbolic_widths(graph: Graph) -> bool:
 
 
 def width_symbols(site: Site[Any]) -> Iterator[Size]:
-    for node in between(site.replaced, site.leaves):
-        if op(node) in ARITHMETIC:
-            for each in (node, *node.all_input_nodes):
+    inner, statistics = between(site.replaced, site.leaves), set[Node]()
+    for node in sorted(inner):
+        inputs = inner.intersection(node.all_input_nodes)
+        if op(node) in REDUCTIONS or (inputs and inputs <= statistics and not _reads(node, site)):
+            statistics.add(node)  # whose last dimension may be the tokens
+        elif op(node) in ARITHMETIC or op(node) is aten.clamp_min:
+            for each in {node, *node.all_input_nodes} - statistics:
                 yield from _symbols_of(each)
         elif node in site.replaced:
             yield from _symbols_of(node)
@@ -34,6 +39,10 @@ def width_symbols(site: Site[Any]) -> Iterator[Size]:
             is_one_chunk = op(node) is operator.getitem and example_size(size) == 1
             if is_one_chunk and not isinstance(size, int):
                 yield from size.free_symbols  # the number of rows in a table of scales and shifts
+
+
+def _reads(node: Node, site: Site[Any]) -> bool:
+    return any(nodes.is_tensor(each) and each in site.leaves for each in node.all_input_nodes)
 
 
 def _symbols_of(node: Node) -> set[Size]:

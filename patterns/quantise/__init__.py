@@ -1,0 +1,1 @@
+"""Quantisers, and the activations in front of them."""

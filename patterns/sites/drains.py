@@ -1,0 +1,80 @@
+"""What follows a result, and could be its producer's sink."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from fx_fusion._forms import GROUPS, Codes, Scale, Sink, Stored, map_tensors
+from fx_fusion.patterns.algebra import views
+from fx_fusion.patterns.algebra.elements import Element
+from fx_fusion.patterns.algebra.index import Axis, Index
+from fx_fusion.patterns.algebra.unproved import Limit
+from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.sizes import Size, product, quotient
+from fx_fusion.patterns.sites.site import Output, Subject
+
+
+@dataclass(frozen=True)
+class Target:
+    """A node that one of the sink's results stands for. A scale has its place in `scales`."""
+
+    node: Node
+    scale: int | None = None
+    reduces: bool = False  # whether it is the maximum of several rows' results
+
+
+@dataclass(frozen=True, eq=False)
+class Drain:
+    """Quantisers of `value`, for a producer whose result holds its elements in the same order.
+
+    `run` values in a row share a maximum. With None, the whole row does, however wide it is.
+    """
+
+    value: Node
+    run: int | None
+    codes: Codes[Callable[[Index], Element]] | None  # `given` for each element of the value
+    scales: tuple[Scale, ...]
+    targets: tuple[Target, ...]
+    subjects: tuple[Subject, ...]
+    inner: frozenset[Node]  # from the value to the targets
+    core: frozenset[Node]
+
+    def is_only_reader_of(self, node: Node) -> bool:
+        readers = nodes.consumers(node, lambda each: each in self.inner and op(each) in nodes.MOVES)
+        return self.inner.issuperset(readers)
+
+    def sink(self, axes: Sequence[Axis], widths: Sequence[Size], *, keep: bool) -> Sink[View]:
+        """For a result with these axes, whose rows are pieces of these widths."""
+        group = None if self.run in (None, axes[-1].size) else self.run
+        if group and (group not in GROUPS or any(width % group for width in widths)):
+            raise Limit(f"it has a scale for each {group} values, which is no row and no group")
+        codes = map_tensors(self.codes, lambda at, _: views.view(at(Index.over(axes)), axes))
+        return Sink(codes, self.scales, group, keep)
+
+    def outputs(self, results: Sequence[Stored], value: int, axes: Sequence[Axis]) -> list[Output]:
+        """`results` are those of the op, whose value of this number has the sink."""
+        *rows, width = (axis.size for axis in axes)
+        found = []
+        for target in self.targets:
+            dtype, is_codes = nodes.dtype(target.node), target.scale is None
+            number = results.index(
+                Stored("codes" if is_codes else "scale", dtype, value, target.scale or 0)
+            )
+            columns = width if is_codes else width // (self.run or width)
+            output = Output.reshaped(target.node, number, (*rows, columns))
+            found.append(_reduced(output, product(rows)) if target.reduces else output)
+        return found
+
+
+def _reduced(output: Output, rows: Size) -> Output:
+    """Inductor takes the maximum of the rows' maxima, in a small kernel of its own."""
+    shape, count = nodes.shape(output.node), nodes.numel(output.node)
+    ops = (
+        (aten.reshape.default, ((count, quotient(rows, count)),)),
+        (aten.amax.default, ((1,),)),
+        (aten.reshape.default, (shape,)),
+    )
+    return replace(output, ops=ops)
