@@ -18,7 +18,7 @@ OperationKind = Literal[
 
 
 @dataclass(frozen=True)
-class Operation(Form):
+class Operation(Form, Generic[T]):
     """One correctly rounded float32 operation on a number `s`. Each keeps a NaN.
 
     times:  s · value       plus:      s + value         reciprocal:  1 / s
@@ -27,14 +27,14 @@ class Operation(Form):
     """
 
     kind: OperationKind
-    value: float | torch.dtype | None = None
+    value: float | T | torch.dtype | None = None
 
 
 @dataclass(frozen=True)
-class Scale(Form):
+class Scale(Form, Generic[T]):
     """A result with one number for each group: `steps` applied to its absolute maximum."""
 
-    steps: tuple[Operation, ...]
+    steps: tuple[Operation[T], ...]
     dtype: torch.dtype
 
 
@@ -48,7 +48,7 @@ class Codes(Form, Generic[T]):
     """
 
     dtype: torch.dtype
-    steps: tuple[Operation, ...] = ()
+    steps: tuple[Operation[T], ...] = ()
     given: T | float | None = None  # broadcasts against the whole result
     multiply: bool = False  # by the factor, in place of the division
     rounded_to: torch.dtype | None = None
@@ -80,7 +80,7 @@ class Sink(Form, Generic[T]):
     """
 
     codes: Codes[T] | None
-    scales: tuple[Scale, ...] = ()
+    scales: tuple[Scale[T], ...] = ()
     group: int | None = None
     keep: bool = False
 

@@ -40,7 +40,7 @@ def _result(output: Stored, x: Tensor, dtype: torch.dtype, sink: Sink[Tensor] | 
     return _encode(x, _apply(sink.codes.steps, peaks).repeat_interleave(group, -1), sink.codes)
 
 
-def _apply(steps: Sequence[Operation], number: Tensor) -> Tensor:
+def _apply(steps: Sequence[Operation[Tensor]], number: Tensor) -> Tensor:
     for step in steps:
         if isinstance(step.value, torch.dtype):
             number = number.to(step.value).float()
@@ -48,7 +48,9 @@ def _apply(steps: Sequence[Operation], number: Tensor) -> Tensor:
             number = number.reciprocal()
         else:
             # As a tensor, because a division by a Python number may run as a product.
-            number = _OPERATIONS[step.kind](number, number.new_tensor(step.value))
+            number = _OPERATIONS[step.kind](
+                number, torch.as_tensor(step.value, device=number.device).float()
+            )
     return number
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -48,12 +49,14 @@ def check(sink: Sink[Strided] | None, shape: Sequence[int], widths: Sequence[int
             checks.check_operand(codes.given, shape)
 
 
-def _check_steps(steps: Sequence[Operation]) -> None:
+def _check_steps(steps: Sequence[Operation[Strided]]) -> None:
     for step in steps:
         if step.kind == "round":
             require(step.value in ACTIVATION_DTYPES, "steps", "a dtype to round to", step)
         elif step.kind == "reciprocal":
             require(step.value is None, "steps", "a reciprocal with no value", step)
+        elif isinstance(step.value, Strided):
+            checks.check_operand(step.value, ())
         else:
             require(isinstance(step.value, int | float), "steps", "a number as the value", step)
 
@@ -85,12 +88,14 @@ def spell(
     }
 
     @functools.cache  # with the same words, the compiler sees what two chains have in common
-    def step_type(step: Operation) -> str:
+    def step_type(step: Operation[Strided]) -> str:
         if isinstance(step.value, torch.dtype):
             return template("RoundTo", TYPES[step.value])
         if step.value is None:
             return "Reciprocal"
-        return template("Step", f"StepKind::{step.kind}", program.scalar(step.value))
+        is_tensor = isinstance(step.value, Strided)
+        value: Any = program.operand if is_tensor else program.scalar
+        return template("Step", f"StepKind::{step.kind}", value(step.value))
 
     types = []
     for index, (dtype, sink) in enumerate(values):

@@ -141,6 +141,9 @@ def _run(
     stored = None if residual is None else residual.dtype
     sinks = () if quantise is None else (plain_sink("quantise", quantise),) * len(modulations)
     form = AdaLN((Rows(name, outer, modulations, added),), dtypes, stored, sinks)
+    if in_place and len(form.outputs) == 1 and torch.compiler.is_exporting():
+        # torch cannot load a program in which an op returns an empty list.
+        return x.copy_(*call.run(library.functional, form, writes=False))
     results = call.run(library.in_place if in_place else library.functional, form, writes=in_place)
     results = [x, *results] if in_place else results
     return results[0] if len(results) == 1 else tuple(results)

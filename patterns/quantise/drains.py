@@ -1,20 +1,21 @@
 """Quantisers as drains: once for all the layers that quantise one tensor alike."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES, CODE_DTYPES, Scale
+from fx_fusion._forms import ACTIVATION_DTYPES, CODE_DTYPES, Operation, Scale
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.trails import Step, in_place
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up
+from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph.nodes import op, prims
+from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import is_only_read
-from fx_fusion.patterns.quantise.quantisers import Quantiser, quantiser_at
+from fx_fusion.patterns.quantise.quantisers import Given, Quantiser, quantiser_at
 from fx_fusion.patterns.quantise.scales import Peak, chain
 from fx_fusion.patterns.sites.drains import Drain, Target
 from fx_fusion.patterns.sites.site import Declined, Subject, between
@@ -54,26 +55,48 @@ def _spans_rows(peak: Peak) -> bool:
 
 
 def _two_passes(group: list[Quantiser]) -> list[Drain | Declined]:
-    peaks, first = [each.peak for each in group if each.peak], group[0]
-    if any(peak.element.index != peak.run for peak in peaks):
-        return [_declined([each.cast for each in group], "its maxima are not in their rows' order")]
-    maxima = list(dict.fromkeys(peak.element.node for peak in peaks))
-    dtypes = list(dict.fromkeys(map(nodes.dtype, maxima)))
-    targets = [Target(node, dtypes.index(nodes.dtype(node)), reduces=True) for node in maxima]
-    subjects = (Subject.of("absmax", first.value),)
-    scales = tuple(Scale((), dtype) for dtype in dtypes)
-    given = replace(first, codes=replace(first.codes, given=first.peak_as_given))
-    second = _drain([given, *group[1:]], None, (), [])
+    """Each operation on a peak keeps or reverses the order. So the whole's scale is, bit for bit,
+    the largest or the least of the scales that its rows would have."""
+    first, casts = group[0], [each.cast for each in group]
+    scales, found = _scales(group, with_factors=True)
+    reducers = [_reducer(scale.steps) for scale in scales]
+    stored = {target.node for target in found}
+    codes = next(
+        (
+            each
+            for each in first.as_given
+            if isinstance(each.given, Given) and each.given.element.node in stored
+        ),
+        None,
+    )
+    if codes is None or None in reducers:
+        return [_declined(casts, "its scale cannot be taken from those of its rows")]
+    targets = tuple(replace(each, reducer=reducers[each.scale or 0]) for each in found)
+    second = _drain([replace(first, codes=codes), *group[1:]], None, (), [])
     if isinstance(second, Declined):
         return [second]
-    inner = frozenset(between(maxima, [first.value]))
-    own = _core(inner, first.value).union(*(peak.reductions for peak in peaks))
-    rows = Drain(first.value, None, None, scales, tuple(targets), subjects, inner, own)
-    return [rows, replace(second, core=second.core - own)]
+    inner = frozenset(between(stored, [first.value]))
+    reductions = (each.peak.reductions for each in group if each.peak)
+    core, subjects = (
+        _core(inner, first.value).union(*reductions),
+        (Subject.of("absmax", first.value),),
+    )
+    rows = Drain(first.value, None, None, scales, targets, subjects, inner, core)
+    return [rows, replace(second, core=second.core - core)]
+
+
+def _reducer(operations: Sequence[Operation[View]]) -> Any:
+    if any(
+        isinstance(each.value, View) or (isinstance(each.value, float) and each.value <= 0)
+        for each in operations
+    ):
+        return None
+    reversals = sum(each.kind in ("reciprocal", "under") for each in operations)
+    return aten.amin.default if reversals % 2 else aten.amax.default
 
 
 def _drain(
-    group: list[Quantiser], run: int | None, scales: tuple[Scale, ...], targets: list[Target]
+    group: list[Quantiser], run: int | None, scales: tuple[Scale[View], ...], targets: list[Target]
 ) -> Drain | Declined:
     first, casts = group[0], [each.cast for each in group]
     targets = [*targets, *map(Target, casts)]
@@ -93,12 +116,16 @@ def _core(inner: Iterable[Node], value: Node) -> frozenset[Node]:
     return frozenset(node for node in computed if nodes.numel(node) == nodes.numel(value))
 
 
-def _scales(group: list[Quantiser]) -> tuple[tuple[Scale, ...], list[Target]]:
+def _scales(
+    group: list[Quantiser], *, with_factors: bool = False
+) -> tuple[tuple[Scale[View], ...], list[Target]]:
     """What else is computed from the peaks, and read by anything but the quantisers."""
-    scales: list[Scale] = []
+    scales: list[Scale[View]] = []
     targets: dict[Node, Target] = {}
     for each in group:
-        for node, scale in _read_scales(each) if each.peak else ():
+        for node, scale in (
+            _read_scales(each, None if with_factors else each.scaled) if each.peak else ()
+        ):
             if node not in targets:
                 is_shared = scale in scales and is_only_read(node)
                 scales += [] if is_shared else [scale]
@@ -106,10 +133,11 @@ def _scales(group: list[Quantiser]) -> tuple[tuple[Scale, ...], list[Target]]:
     return tuple(scales), list(targets.values())
 
 
-def _read_scales(quantiser: Quantiser) -> Iterator[tuple[Node, Scale]]:
-    assert quantiser.peak and quantiser.peak_as_given
-    start, scaled = quantiser.peak.element.node, quantiser.peak_as_given.scaled
-    found: dict[Node, Scale] = {}
+def _read_scales(quantiser: Quantiser, scaled: Node | None) -> Iterator[tuple[Node, Scale[View]]]:
+    """The operations on the peak that have a reader other than `scaled`."""
+    assert quantiser.peak
+    start = quantiser.peak.element.node
+    found: dict[Node, Scale[View]] = {}
 
     def scales_among_readers(node: Node) -> Iterator[Node]:
         for user in nodes.consumers(node, nodes.is_view):
@@ -125,7 +153,7 @@ def _read_scales(quantiser: Quantiser) -> Iterator[tuple[Node, Scale]]:
             yield node, found[node]
 
 
-def _scale_at(node: Node, start: Node) -> Scale | None:
+def _scale_at(node: Node, start: Node) -> Scale[View] | None:
     """The node as operations on the peak `start`, with the runs in their order."""
     if not nodes.is_real(node) or nodes.dtype(node) not in ACTIVATION_DTYPES:
         return None

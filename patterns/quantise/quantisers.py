@@ -1,5 +1,6 @@
 """Quantisers: `cast(clamp?(round?(x ÷ scale)))`, or with a product, whatever reads the codes."""
 
+import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from fx_fusion._forms import ACTIVATION_DTYPES, OPERAND_DTYPES, SATURATING_DTYPE
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Fold, Index, folded, frame
-from fx_fusion.patterns.algebra.trails import Step, in_place, same_values
+from fx_fusion.patterns.algebra.trails import Rounded, Step, in_place, same_values
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
+from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.quantise.scales import Link, Operations, Peak, chain, constant, rounded
@@ -41,58 +43,65 @@ class Given:
 class Quantiser:
     """`cast` holds the codes of `value`, element for element.
 
-    With a `peak`, the steps of `codes` start from that. `peak_as_given` then reads it from memory.
+    With a `peak`, the steps of `codes` start from that. `as_given` then has the same codes with
+    each node between the peak and the factor for a given scale, the nearest first.
     """
 
     cast: Node
     value: Node
-    codes: Codes[Given]
+    codes: Codes[Given | View]
     peak: Peak | None = None
-    peak_as_given: Given | None = None
+    as_given: tuple[Codes[Given | View], ...] = ()
+    scaled: Node | None = None
 
 
 def quantiser_at(cast: Node) -> Quantiser:
-    clamped, codes = _before_the_clamps(cast)
-    step = in_place(Step(Element.whole(clamped)))[-1]
-    scaled, narrow = step.node, step.into(step.element).rounded - {torch.float32}
-    found = []
+    last, codes = _before_the_clamps(cast)
+    scaled, found = last.node, []
+    narrow = last.into(last.element).rounded - {torch.float32}
     if op(scaled) in (aten.mul, aten.div) and not scaled.kwargs:
-        if len(narrow) > 1 or not narrow <= set(ACTIVATION_DTYPES):
-            raise Limit("it scales in float64, or rounds more than once in front of the cast")
-        rounding = replace(codes, rounded_to=next(iter(narrow), None))
         orders: Any = [scaled.args, scaled.args[::-1]] if op(scaled) is aten.mul else [scaled.args]
         found = [
             quantiser
             for x, factor in orders
             if nodes.is_real(x) and nodes.shape(x) == nodes.shape(scaled)
-            if (quantiser := _scaled_by(cast, scaled, x, factor, rounding))
+            if (quantiser := _scaled_by(cast, scaled, x, factor, _rounding_to(narrow, codes)))
         ]
     if found:
         return max(found, key=lambda each: each.peak is not None)
     if codes.low is None and codes.high is None:
         raise Unproved("it has neither a scale nor a clamp")
-    return Quantiser(cast, clamped, replace(codes, given=1.0, multiply=True))
+    unscaled = replace(_rounding_to(last.rounded, codes), given=1.0, multiply=True)
+    return Quantiser(cast, scaled, unscaled)
 
 
-def _before_the_clamps(cast: Node) -> tuple[Node, Codes[Any]]:
-    dtype, node = nodes.dtype(cast), same_values(cast.all_input_nodes[0])
+def _rounding_to(dtypes: Rounded, codes: Codes[Any]) -> Codes[Any]:
+    if len(dtypes) > 1 or not dtypes <= set(ACTIVATION_DTYPES):
+        raise Limit("it scales in float64, or rounds more than once in front of the cast")
+    return replace(codes, rounded_to=next(iter(dtypes), None))
+
+
+def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
+    """A 16-bit clamp runs in float32. Rounding after it is as rounding its input and its bounds."""
+    dtype = nodes.dtype(cast)
     codes = Codes[Any](dtype, saturate=dtype in SATURATING_DTYPES)
-    while _keeps_its_kind(node):
+    step = in_place(Step(Element.whole(cast.all_input_nodes[0])))[-1]
+    while _keeps_its_kind(node := step.node):
         number = constant(node.args[1]) if len(node.args) == 2 else None
         if (side := _SIDES.get(op(node))) and number is not None and getattr(codes, side) is None:
-            bound: Any = rounded(number, nodes.dtype(node))
+            bound: Any = functools.reduce(rounded, (nodes.dtype(node), *step.rounded), number)
             if codes.to_integer and not bound.is_integer():
                 raise Limit("it clamps to a fraction, and then rounds to an integer")
             codes = replace(codes, **{side: bound})
-        elif node.target is aten.round.default:
+        elif node.target is aten.round.default and step.rounded <= {nodes.dtype(node)}:
             codes = replace(codes, to_integer=True)
         elif (op(node), number, dtype) != (aten.add, 0, torch.int8):  # a zero point of zero
             break
-        node = same_values(node.all_input_nodes[0])
+        step = in_place(replace(step, element=Element.whole(node.all_input_nodes[0])))[-1]
     low, high = replace(codes, saturate=False).bounds
     if not low < high:
         raise Unproved("its clamp leaves no range")
-    return node, codes
+    return step, codes
 
 
 def _keeps_its_kind(node: Node) -> bool:
@@ -122,10 +131,15 @@ def _scaled_by(
         last = (Operation("round", nodes.dtype(scaled)),)  # a scale of no dimensions is narrowed
     codes = replace(codes, multiply=multiply)
 
+    def given(link: Link) -> Codes[Given | View]:
+        return replace(
+            codes, steps=link.operations + last, given=Given(link.element, scaled, factor)
+        )
+
     if found := _from_the_peak(scaled, x, factor):
-        link, peak = found
-        codes = replace(codes, steps=link.operations + last)
-        return Quantiser(cast, peak.source, codes, peak, Given(link.element, scaled, factor))
+        links, peak = found
+        dynamic = replace(codes, steps=links[-1].operations + last)
+        return Quantiser(cast, peak.source, dynamic, peak, tuple(map(given, links)), scaled)
     whole = Element.whole(scaled)
     links = [link for link in chain(whole.operand(factor))[0] if _is_readable(link.element)]
     if nodes.depends([factor], [in_place(Step(Element.whole(x)))[-1].node]):
@@ -136,12 +150,14 @@ def _scaled_by(
         len(whole.index.axes) > 1 and links[-1].element.index.axes == whole.index.axes
     ):
         return None
-    given = Given(links[-1].element, scaled, factor)
-    return Quantiser(cast, value, replace(codes, steps=links[-1].operations + last, given=given))
+    # If Inductor computes the scale for its other readers, with its own roundings, we read that.
+    exact = [link for link in links if all(each.kind != "round" for each in link.operations)]
+    is_stored = exact and not nodes.is_elementwise(exact[-1].element.node)
+    return Quantiser(cast, value, given(exact[-1] if is_stored else links[0]))
 
 
-def _from_the_peak(scaled: Node, x: Node, factor: Node) -> tuple[Link, Peak] | None:
-    """The last link of the factor's chain, if that is the peak of the run that holds `x`."""
+def _from_the_peak(scaled: Node, x: Node, factor: Node) -> tuple[list[Link], Peak] | None:
+    """The factor's chain, if it ends in the peak of the run that holds `x`."""
     axes = frame(nodes.shape(scaled))
     links, peak, obstacle = chain(Element(scaled, Index.over(axes)).operand(factor))
     if isinstance(obstacle, Fold) and obstacle.axis == axes[-1]:  # a scale for each group
@@ -153,7 +169,7 @@ def _from_the_peak(scaled: Node, x: Node, factor: Node) -> tuple[Link, Peak] | N
     if peak.run * peak.width + within != Index.over(axes) or within.last + 1 != peak.width:
         return None
     is_same = peak.source is same_values(x) or _lost_its_rounding(x, peak.source)
-    return (links[-1], peak) if is_same else None
+    return (links, peak) if is_same else None
 
 
 def _lost_its_rounding(x: Node, value: Node) -> bool:

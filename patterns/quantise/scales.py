@@ -17,13 +17,14 @@ from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Index
 from fx_fusion.patterns.algebra.trails import Step, follow, same_values
 from fx_fusion.patterns.algebra.unproved import Unproved
+from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument, on_real_tensors
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.sizes import Size
 from fx_fusion.patterns.norm.statistics import trailing_width
 
-Operations = tuple[Operation, ...]
+Operations = tuple[Operation[View], ...]
 _MOST_OPERATIONS = 16
 _BOTH = frozenset({1, -1})
 
@@ -92,35 +93,63 @@ def _rounding(dtype: torch.dtype) -> Operations:
 
 def _operation(node: Node) -> tuple[Node, Operations] | None:
     """The one tensor that the node reads, and what it does to it."""
-    tensors = [each for each in node.args[:2] if constant(each) is None]
-    source: Any = tensors[0] if len(tensors) == 1 else None
-    if node.kwargs or not nodes.is_real(source) or nodes.dtype(node) not in ACTIVATION_DTYPES:
+    if node.kwargs or nodes.dtype(node) not in ACTIVATION_DTYPES:
         return None
     dtype, on_gpu = nodes.dtype(node), nodes.value(node).is_cuda
-    if nodes.dtype(source) != dtype or nodes.value(source).device != nodes.value(node).device:
-        return None
+    arguments: Any = node.args
     if op(node) is aten.reciprocal:
-        return source, (Operation("reciprocal"), *_rounding(dtype))
-    if len(node.args) != 2:
-        return None
-    other = node.args[node.args[0] is source]
-    number: Any = constant(other)
-    if isinstance(other, Node) or (op(node) is aten.add and not on_gpu):
-        number = rounded(number, dtype)
-    if op(node) is aten.div and other is node.args[0]:
-        operation = Operation("under", number)
-    elif op(node) is aten.div and number:
-        by_reciprocal = on_gpu and not isinstance(other, Node)
-        operation = Operation("times", 1 / number) if by_reciprocal else Operation("over", number)
-    elif op(node) in _KINDS:
-        operation = Operation(_KINDS[op(node)], number)
+        source, operation = arguments[0], Operation[View]("reciprocal")
+    elif op(node) in _KINDS and len(arguments) == 2:
+        is_swapped = _number(arguments[1], node) is None
+        source, other = arguments[::-1] if is_swapped else arguments
+        if (number := _number(other, node)) is None:
+            return None
+        operation = Operation(
+            "under" if is_swapped and op(node) is aten.div else _KINDS[op(node)], number
+        )
+        is_from_the_host = not isinstance(other, Node) or not nodes.value(other).is_cuda
+        if operation.kind == "over" and on_gpu and is_from_the_host and number:
+            operation = Operation("times", _reciprocal(number))
     else:
         return None
-    return source, (operation, *_rounding(dtype))
+    if not nodes.is_real(source) or nodes.dtype(source) != dtype:
+        return None
+    return (
+        (source, (operation, *_rounding(dtype))) if nodes.value(source).is_cuda == on_gpu else None
+    )
+
+
+def _number(value: Any, reader: Node) -> float | View | None:
+    """A constant, or the scalar input that a Python float becomes under `dynamic=True`."""
+    dtype = nodes.dtype(reader)
+    if (number := constant(value)) is not None:
+        is_narrowed = isinstance(value, Node) or (
+            op(reader) is aten.add and nodes.value(reader).is_cpu
+        )
+        return rounded(number, dtype) if is_narrowed else number
+    if not nodes.is_real(value) or nodes.shape(value):
+        return None
+    given = follow(Element.whole(value)).end
+    is_a_float = nodes.dtype(given.node) == torch.float64 and nodes.value(given.node).is_cpu
+    is_plain = given.node.op == "placeholder" and given.sign == 1 and not nodes.shape(given.node)
+    return (
+        View.whole(given.node)
+        if is_a_float and is_plain and given.rounded <= {torch.float32}
+        else None
+    )
+
+
+def _reciprocal(number: float | View) -> float | View:
+    return (
+        replace(number, ops=((aten.reciprocal.default, ()),))
+        if isinstance(number, View)
+        else 1 / number
+    )
 
 
 _KINDS: dict[Any, Any] = {
     aten.mul: "times",
+    aten.div: "over",
     aten.add: "plus",
     **dict.fromkeys((aten.clamp_min, aten.maximum), "at_least"),
     **dict.fromkeys((aten.clamp_max, aten.minimum), "at_most"),

@@ -1,13 +1,13 @@
 """What follows a result, and could be its producer's sink."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch.fx import Node
 
 from fx_fusion._forms import GROUPS, Codes, Scale, Sink, Stored, map_tensors
 from fx_fusion.patterns.algebra import views
-from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index
 from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.algebra.views import View
@@ -23,7 +23,7 @@ class Target:
 
     node: Node
     scale: int | None = None
-    reduces: bool = False  # whether it is the maximum of several rows' results
+    reducer: Any = None  # the op that takes it from the results of several rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +35,8 @@ class Drain:
 
     value: Node
     run: int | None
-    codes: Codes[Callable[[Index], Element]] | None  # `given` for each element of the value
-    scales: tuple[Scale, ...]
+    codes: Codes[Any] | None  # `given` is a function from the value's index to an element
+    scales: tuple[Scale[View], ...]
     targets: tuple[Target, ...]
     subjects: tuple[Subject, ...]
     inner: frozenset[Node]  # from the value to the targets
@@ -51,7 +51,10 @@ class Drain:
         group = None if self.run in (None, axes[-1].size) else self.run
         if group and (group not in GROUPS or any(width % group for width in widths)):
             raise Limit(f"it has a scale for each {group} values, which is no row and no group")
-        codes = map_tensors(self.codes, lambda at, _: views.view(at(Index.over(axes)), axes))
+        codes = map_tensors(
+            self.codes,
+            lambda each, _: views.view(each(Index.over(axes)), axes) if callable(each) else each,
+        )
         return Sink(codes, self.scales, group, keep)
 
     def outputs(self, results: Sequence[Stored], value: int, axes: Sequence[Axis]) -> list[Output]:
@@ -65,16 +68,18 @@ class Drain:
             )
             columns = width if is_codes else width // (self.run or width)
             output = Output.reshaped(target.node, number, (*rows, columns))
-            found.append(_reduced(output, product(rows)) if target.reduces else output)
+            found.append(
+                _reduced(output, product(rows), target.reducer) if target.reducer else output
+            )
         return found
 
 
-def _reduced(output: Output, rows: Size) -> Output:
-    """Inductor takes the maximum of the rows' maxima, in a small kernel of its own."""
+def _reduced(output: Output, rows: Size, reducer: Any) -> Output:
+    """Inductor reduces the rows' scales, in a small kernel of its own."""
     shape, count = nodes.shape(output.node), nodes.numel(output.node)
     ops = (
         (aten.reshape.default, ((count, quotient(rows, count)),)),
-        (aten.amax.default, ((1,),)),
+        (reducer, ((1,),)),
         (aten.reshape.default, (shape,)),
     )
     return replace(output, ops=ops)

@@ -19,18 +19,20 @@ from fx_fusion.patterns.graph.readers import REDUCTIONS
 from fx_fusion.patterns.graph.sizes import Size
 from fx_fusion.patterns.sites.site import Site, between
 
+_ON_ROWS = {*ARITHMETIC, aten.clamp_min}
+
 
 def has_symbolic_widths(graph: Graph) -> bool:
-    return any(_symbols_of(node) for node in graph.nodes if op(node) in ARITHMETIC)
+    return any(_symbols_of(node) for node in graph.nodes if op(node) in _ON_ROWS)
 
 
 def width_symbols(site: Site[Any]) -> Iterator[Size]:
     inner, statistics = between(site.replaced, site.leaves), set[Node]()
     for node in sorted(inner):
-        inputs = inner.intersection(node.all_input_nodes)
-        if op(node) in REDUCTIONS or (inputs and inputs <= statistics and not _reads(node, site)):
+        inputs = set(filter(_varies, node.all_input_nodes))
+        if op(node) in REDUCTIONS or (inputs and inputs <= statistics):
             statistics.add(node)  # whose last dimension may be the tokens
-        elif op(node) in ARITHMETIC or op(node) is aten.clamp_min:
+        elif op(node) in _ON_ROWS:
             for each in {node, *node.all_input_nodes} - statistics:
                 yield from _symbols_of(each)
         elif node in site.replaced:
@@ -41,8 +43,9 @@ def width_symbols(site: Site[Any]) -> Iterator[Size]:
                 yield from size.free_symbols  # the number of rows in a table of scales and shifts
 
 
-def _reads(node: Node, site: Site[Any]) -> bool:
-    return any(nodes.is_tensor(each) and each in site.leaves for each in node.all_input_nodes)
+def _varies(node: Node) -> bool:
+    is_number = not nodes.is_tensor(node) or not nodes.shape(node) or op(node) is aten.full
+    return op(node) in REDUCTIONS or not is_number
 
 
 def _symbols_of(node: Node) -> set[Size]:

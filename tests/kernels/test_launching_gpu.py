@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.cuda.green_contexts import GreenContext
 
 from fx_fusion import ops
 from fx_fusion._runtime import nvrtc
@@ -64,6 +65,26 @@ def op(request):
 
 def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_green_context(op):
+    """It has a default stream of its own, which the primary context's does not wait for."""
+    arguments = op.arguments()
+    want = op.call(*arguments)
+    late = [torch.zeros_like(tensor) for tensor in arguments]
+    op.call(*late)
+    torch.cuda.synchronize()
+    green = GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    try:
+        torch.cuda._sleep(BUSY_CYCLES)
+        for target, source in zip(late, arguments, strict=True):
+            target.copy_(source)
+        got = op.call(*late)
+        torch.cuda.synchronize()
+    finally:
+        green.pop_context()
+    assert_same(got, want)
 
 
 def test_a_side_stream(op):
