@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from fx_fusion import _sources
 
@@ -25,6 +27,24 @@ def empty_on_gpu(
         return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
     guards: Any = torch._C._dynamo.guards
     return guards._empty_strided_cuda(shape, strides, dtype)
+
+
+def reinterpret(
+    base: Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> Tensor:
+    """A view as Inductor's code makes it: `offset` counts from where `base` starts."""
+    guards: Any = torch._C._dynamo.guards
+    view = guards._reinterpret_tensor(base, shape, strides, offset)
+    return view if view.dtype == dtype else view.view(dtype)
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def profile_event(name: str) -> AbstractContextManager[None]:
+    """Shows in a profile as an op would, with the kernels that start inside it."""
+    return torch._C._profiler._RecordFunctionFast(name)
 
 
 def layout_matcher(tensors: list[Tensor]) -> Callable[..., bool]:

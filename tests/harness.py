@@ -12,6 +12,11 @@ import fx_fusion
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
+# One of our ops in generated code: through the dispatcher, as a launch, or as library calls.
+OUR_CALL = (
+    r"torch\.ops\.fx_fusion\.(\w+)\.default\(|fx_fusion_(\w+)_\d+\.launch\(|# fx_fusion::(\w+)"
+)
+
 
 def everywhere(**flags):
     """The config under which the CPU fuses too, on the reference ops."""
@@ -27,7 +32,7 @@ class Compiled:
     def ops(self):
         """Our ops in the generated code, in order, such as `["adaln", "norm_rope_"]`."""
         lines = [line for line in self.code.splitlines() if not line.lstrip().startswith("#")]
-        return re.findall(r"torch\.ops\.fx_fusion\.(\w+)\.default\(", "\n".join(lines))
+        return ["".join(groups) for groups in re.findall(OUR_CALL, "\n".join(lines))]
 
 
 def run_compiled(model, *args, compile_options=None, **kwargs):
@@ -36,6 +41,13 @@ def run_compiled(model, *args, compile_options=None, **kwargs):
         compiled = torch.compile(model, backend="fx_fusion", **(compile_options or {}))
         output, sources = run_and_get_code(lambda: compiled(*args, **kwargs))
     return Compiled(output, "\n".join(sources))
+
+
+def first_call(function, *args, **options):
+    """The compiled function, for more calls, and what its first call gave."""
+    compiled = torch.compile(function, backend="fx_fusion", **options)
+    output, sources = run_and_get_code(lambda: compiled(*args))
+    return compiled, Compiled(output, "\n".join(sources))
 
 
 def relative_error(got, want):
@@ -50,7 +62,10 @@ def relative_error(got, want):
 
 
 def ops_called(function, *args):
-    """Our ops that a call runs, for code that cannot be read."""
+    """Our ops that a call runs, for code that cannot be read.
+
+    A direct launch shows under its op's name. Matmuls that bypass their op do not show.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         function(*args)
     names = [event.name for event in trace.events()]

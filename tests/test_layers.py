@@ -16,7 +16,7 @@ LAYERS = {
     "_forms": [],
     "_sources": [],
     "_torch": ["_sources"],
-    "_inductor": [],
+    "_inductor": ["_library"],
     "patterns.graph": [],
     "patterns.algebra": _PATTERNS[:2],
     "patterns.sites": _PATTERNS[:3],

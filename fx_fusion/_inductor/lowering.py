@@ -9,10 +9,14 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fx_fusion._library.family import OPS
+
+_DIRECT_DEVICES = ("cuda",)
+
 
 @functools.cache
 def teach_lowering(op: Any) -> None:
-    """Has Inductor call one of our ops as it is.
+    """Tells Inductor how to call one of our ops.
 
     Left to find this out, it prints all that the arguments are computed from. Deep in a model,
     that overflows the stack.
@@ -26,6 +30,39 @@ def teach_lowering(op: Any) -> None:
 
 
 def _call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Lowers `op` to what it would launch, or else to a call through the dispatcher."""
+    from fx_fusion._inductor import kernels, matmuls
+
+    if op.namespace == "fx_fusion" and not kwargs and _may_bypass_dispatcher(op, args):
+        if op._opname in OPS:
+            return kernels.lower(op, *args)
+        if op in matmuls.SUMS and (result := matmuls.lower(op, *args)) is not NotImplemented:
+            return result
+    return _dispatch(op, *args, **kwargs)
+
+
+def _may_bypass_dispatcher(op: OpOverload, args: Any) -> bool:
+    """Only in Inductor's own Python wrapper, as that is the language of our lines."""
+    from torch._inductor import config, ir
+    from torch._inductor.codegen.common import get_wrapper_codegen_for_device
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.virtualized import V
+
+    first: Any = next(each for each in tree_leaves(args) if isinstance(each, ir.IRNode))
+    device = first.get_device().type
+    # A subgraph learns of its parent's FX wrapper only after it is lowered.
+    is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper or config.fx_wrapper)
+    # Inductor keeps only dispatcher calls out of a CUDA graph by name.
+    is_kept_out = any(each.startswith(op.name()) for each in config.custom_should_partition_ops)
+    return (
+        device in _DIRECT_DEVICES
+        and is_python
+        and get_wrapper_codegen_for_device(device) is PythonWrapperCodegen
+        and not is_kept_out
+    )
+
+
+def _dispatch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     from torch._inductor import ir
     from torch._inductor.lowering import fallback_handler
     from torch._inductor.virtualized import V

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -24,6 +24,7 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._torch import empty_on_gpu
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
+OPS: dict[str, Op] = {}  # those that launch a kernel, by name
 
 F = TypeVar("F")
 
@@ -90,7 +91,7 @@ class Family(abc.ABC, Generic[F]):
         # that the rewrite asks Inductor for.
         layout = (torch.Tag.flexible_layout,) if in_place else ()
         LIBRARY.define(schema, tags=(*layout, torch.Tag.pt2_compliant_tag))
-        op = Op(self, in_place)
+        op = OPS[name] = Op(self, in_place)
         LIBRARY.impl(name, op.run_reference, "CPU")
         LIBRARY.impl(name, op.run_kernel, "CUDA")
         if in_place:
@@ -151,7 +152,7 @@ class Plan:
         return program.finish()
 
     @functools.cached_property
-    def launcher(self) -> Callable[[Sequence[int]], None]:
+    def launcher(self) -> Callable[[Iterable[int]], None]:
         from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
 
         if not any(all(output.shape) for parts in self.outputs for output in parts):

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cuda.bindings import driver
@@ -32,7 +32,7 @@ class Launcher:
         self._fill = struct.Struct(f"{launch.pointers}Q").pack_into
         self._lock = threading.Lock()
 
-    def __call__(self, pointers: Sequence[int]) -> None:
+    def __call__(self, pointers: Iterable[int]) -> None:
         current = int(driver.cuCtxGetCurrent()[1] or 0)
         # A green context has a default stream of its own, which pushing ours would leave.
         if current == self._context or (current and int(*_call("cuCtxGetDevice")) == self._device):
@@ -41,7 +41,7 @@ class Launcher:
             with _inside(self._context):
                 self._submit(pointers)
 
-    def _submit(self, pointers: Sequence[int]) -> None:
+    def _submit(self, pointers: Iterable[int]) -> None:
         stream = current_raw_stream(self._device)
         with self._lock:
             if stream != self._stream:

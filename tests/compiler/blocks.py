@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from harness import run_compiled
+from harness import OUR_CALL, run_compiled
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -134,15 +134,26 @@ def check(function, *args, **compile_options):
 
 
 def steps(compiled):
-    """What the generated code does, in order: "alloc", "kernel", or the name of an op."""
+    """What the generated code does, in order: "alloc", "kernel", or the name of an op.
+
+    An op's own results are no "alloc", whether the op allocates them or Inductor does.
+    """
     body = compiled.code[compiled.code.index("def call(") :].split("def get_args")[0]
     body = body.split("def benchmark_compiled_module")[0]
-    lines = "\n".join(line for line in body.splitlines() if not line.lstrip().startswith("#"))
+    lines = [line for line in body.splitlines() if not line.lstrip().startswith("#")]
+    lines = [line for at, line in enumerate(lines) if not _allocates_our_result(lines[at:])]
     calls = r"(empty_strided)\w*\(|(cpp_fused|triton_)\w+(?:\.run)?\(|extern_kernels\.(\w+)\("
-    found = re.findall(calls + r"|torch\.ops\.\w+\.(\w+)\.\w+\(", lines)
+    found = re.findall(rf"{calls}|{OUR_CALL}|torch\.ops\.\w+\.(\w+)\.\w+\(", "\n".join(lines))
     names = {"empty_strided": "alloc", "cpp_fused": "kernel", "triton_": "kernel"}
     found = ["".join(groups) for groups in found]
     return ["attention" if "attention" in name else names.get(name, name) for name in found]
+
+
+def _allocates_our_result(lines):
+    """Whether the first line allocates a buffer that one of our ops is the first to use."""
+    allocation = re.match(r"\s*(\w+) = empty_strided", lines[0])
+    uses = (line for line in lines[1:] if re.search(rf"\b{allocation[1]}\b", line))
+    return bool(allocation and re.search(OUR_CALL, next(uses, "")))
 
 
 def python_environment(**variables):

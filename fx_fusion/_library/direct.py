@@ -1,0 +1,74 @@
+"""What Inductor's generated code calls in place of a kernel's op. This is the hot path.
+
+Compile caches and saved functions hold that code. Keep this module's name and the signatures of
+`Kernel` and `Kernel.launch`, and add only arguments that have defaults.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx_fusion._library.checks import require
+from fx_fusion._library.family import OPS, Result
+from fx_fusion._torch import is_profiling, profile_event, reinterpret
+
+# A dtype, a shape, strides, and the offset in elements from the tensor that is passed.
+Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
+# A launcher, and each offset in bytes.
+_Prepared = tuple[Callable[[Iterable[int]], None], list[int]]
+
+_MOST_PREPARED = 4096
+_address = Tensor.data_ptr
+
+
+class Kernel:
+    """A call of `torch.ops.fx_fusion.<op>` whose layouts follow from the symbolic sizes.
+
+    `layouts(*sizes)` describes the op's tensors, of which the first `inputs` are its inputs. The
+    first launch with some sizes and alignments makes all of the op's checks, and later ones none.
+    """
+
+    def __init__(
+        self, op: str, form: str, inputs: int, layouts: Callable[..., Sequence[Layout]]
+    ) -> None:
+        self._op, self._event = OPS[op], f"fx_fusion::{op}"
+        self._form, self._inputs, self._layouts = form, inputs, layouts
+        self._prepared: dict[Any, _Prepared] = {}
+
+    def launch(self, *tensors: Tensor, sizes: tuple[int, ...] = ()) -> None:
+        """`tensors` are the base of each layout, and then the results that are to be filled."""
+        addresses = [*map(_address, tensors)]
+        key = (sizes, tensors[0].get_device(), *[address & 15 for address in addresses])
+        launcher, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
+        if is_profiling():
+            with profile_event(self._event):
+                launcher(map(add, addresses, offsets))
+        else:
+            launcher(map(add, addresses, offsets))
+
+    def _prepare(self, key: Any, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> _Prepared:
+        layouts = self._layouts(*sizes)
+        views = [reinterpret(base, *each) for base, each in zip(tensors, layouts, strict=False)]
+        plan, _ = self._op.plan(views[: self._inputs], views[self._inputs :], self._form)
+        results = tensors[len(layouts) :]
+        for result, wanted in zip(results, plan.fresh, strict=True):
+            _check_result(result, wanted)
+        offsets = [offset * dtype.itemsize for dtype, _, _, offset in layouts]
+        prepared = plan.launcher, offsets + [0] * len(results)
+        if len(self._prepared) >= _MOST_PREPARED:
+            self._prepared.clear()
+        self._prepared[key] = prepared
+        return prepared
+
+
+def _check_result(result: Tensor, wanted: Result) -> None:
+    """The code that allocated it may come from another version of this package."""
+    got = Result(tuple(result.shape), result.stride(), result.dtype)
+    steps = zip(got.shape, got.strides, wanted.strides, strict=False)
+    is_laid_out = 0 in got.shape or all(size == 1 or own == step for size, own, step in steps)
+    fits = (got.shape, got.dtype) == (wanted.shape, wanted.dtype) and is_laid_out
+    require(fits, "out", str(wanted), got)
+    require(result.data_ptr() % 16 == 0, "out", "an address aligned to 16 bytes", "another")
