@@ -15,7 +15,18 @@ from typing import Any
 
 import torch
 
-from benchmarks import blocks, compile_time, host, models, peers, pool, sites, tables, variants
+from benchmarks import (
+    blocks,
+    compile_time,
+    host,
+    launch,
+    models,
+    peers,
+    pool,
+    sites,
+    tables,
+    variants,
+)
 from benchmarks.case import Case, Row, Settings, title
 from benchmarks.uses import USES
 
@@ -24,7 +35,8 @@ GROUPS = [
     [Case("blocks", name, blocks.steps) for name in blocks.BLOCKS]
     + [Case("sites", name, sites.steps) for name in sites.SITES]
     + [Case("sweep", name, sites.steps) for name in sites.SWEEP],
-    [Case("host", name, host.steps, own_process=True) for name in host.HOST],
+    [Case("host", name, host.steps, own_process=True) for name in host.HOST]
+    + [Case("host", name, launch.steps, own_process=True) for name in launch.LAUNCHES],
     [Case("models", name, models.steps, own_process=True) for name in models.MODELS],
     [Case("compile", name, compile_time.steps, own_process=True) for name in compile_time.DEPTHS],
 ]

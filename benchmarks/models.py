@@ -1,4 +1,4 @@
-"""One denoising step of a whole transformer by wall clock, with each block compiled."""
+"""One step of a whole transformer by wall clock, with each block compiled."""
 
 import tempfile
 from collections.abc import Callable
@@ -18,6 +18,8 @@ MODELS = {
     "qwen_image": workloads.QWEN_IMAGE,
     "wan22_5b": workloads.WAN22_5B,
     "ltx2": workloads.LTX2,
+    "flux_256": workloads.FLUX_256,
+    "qwen3_decode": workloads.QWEN3_8B_DECODE,
 }
 
 
@@ -37,7 +39,9 @@ def _step(
     """A step that first puts its variant's compiled blocks in, so that variants share weights."""
     blocks = _blocks(model)
     if variant != "eager":
-        model.compile_repeated_blocks(dynamic=False, options=variants.options(variant, device))
+        options = variants.options(variant, device)
+        for block in blocks:
+            block.compile(dynamic=False, options=options)
     calls = [None if variant == "eager" else block._compiled_call_impl for block in blocks]
     if graphs:
         wrap = BlockGraphs().wrap

@@ -1,12 +1,14 @@
 """Unmodified diffusers and transformers models with random weights, and their inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from benchmarks.decoding import Decoder
 
 Inputs = dict[str, Any]
 Size = Callable[[int], int]  # maps a token count, to shrink it for a smoke test
@@ -16,18 +18,20 @@ def _randn(*shape: int) -> Tensor:
     return torch.randn(*shape, dtype=torch.bfloat16)
 
 
-def _flux(n: Size, channels: int = 64, text: int = 4096, axes: int = 3) -> Inputs:
+def _flux(
+    n: Size, channels: int = 64, text: int = 4096, axes: int = 3, tokens: int = 4096
+) -> Inputs:
     return {
-        "hidden_states": _randn(1, n(4096), channels),
+        "hidden_states": _randn(1, n(tokens), channels),
         "encoder_hidden_states": _randn(1, n(512), text),
         "timestep": torch.rand(1),
-        "img_ids": torch.randint(0, 64, (n(4096), axes)).float(),
+        "img_ids": torch.randint(0, 64, (n(tokens), axes)).float(),
         "txt_ids": torch.randint(0, 64, (n(512), axes)).float(),
     }
 
 
-def _flux1(n: Size) -> Inputs:
-    return _flux(n) | {"pooled_projections": _randn(1, 768)}
+def _flux1(n: Size, tokens: int = 4096) -> Inputs:
+    return _flux(n, tokens=tokens) | {"pooled_projections": _randn(1, 768)}
 
 
 def _flux2(n: Size) -> Inputs:
@@ -84,6 +88,13 @@ def _qwen3(n: Size) -> Inputs:
     return {"input_ids": torch.randint(0, 1024, (2, n(4096))), "use_cache": False}
 
 
+def _qwen3_decode(n: Size) -> Inputs:
+    """One token, halfway through its cache."""
+    position = torch.tensor(n(1024) // 2)
+    mask = (torch.arange(n(1024)) <= position).view(1, 1, 1, -1)
+    return {"input_ids": torch.randint(0, 1024, (1, 1)), "mask": mask, "position": position}
+
+
 @dataclass(frozen=True)
 class Workload:
     model: str
@@ -91,6 +102,7 @@ class Workload:
     depth: dict[str, int]  # of the whole model
     config: dict[str, Any] = field(default_factory=dict)
     narrow: dict[str, int] = field(default_factory=lambda: {"num_attention_heads": 2})
+    wrap: Callable[[Any], nn.Module] | None = None
 
     def layers(self, count: int) -> dict[str, int]:
         return dict.fromkeys(self.depth, count)
@@ -103,6 +115,7 @@ class Workload:
                 setattr(module, name, _random(name, empty.shape, device))
         with torch.device(device):
             inputs = self.inputs(partial(min, 4) if tiny else int)
+        model = self.wrap(model) if self.wrap else model
         return model.to(device).eval(), inputs
 
     def _empty(self, config: dict[str, Any]) -> nn.Module:
@@ -132,6 +145,7 @@ def _random(name: str, shape: torch.Size, device: str) -> nn.Parameter:
 
 
 FLUX = Workload("FluxTransformer2DModel", _flux1, {"num_layers": 19, "num_single_layers": 38})
+FLUX_256 = replace(FLUX, inputs=partial(_flux1, tokens=256))  # an image of 256 × 256
 FLUX2 = Workload("Flux2Transformer2DModel", _flux2, {"num_layers": 8, "num_single_layers": 48})
 QWEN_IMAGE = Workload("QwenImageTransformer2DModel", _qwen_image, {"num_layers": 60})
 WAN_1_3B = Workload(
@@ -173,3 +187,4 @@ QWEN3_8B = Workload(
     | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
     {"hidden_size": 64, "intermediate_size": 64},
 )
+QWEN3_8B_DECODE = replace(QWEN3_8B, inputs=_qwen3_decode, wrap=Decoder)
