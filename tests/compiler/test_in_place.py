@@ -133,8 +133,9 @@ def earlier_cat(x, weight, cos, sin):
 def test_an_earlier_reader_keeps_the_op_out_of_place(device, model, monkeypatch):
     assert check(model, *inputs(device)).ops == ["norm_rope"]
 
-    # "No later reader" would not have been enough.
+    # "No later reader" would not have been enough for a call through the dispatcher.
     torch._dynamo.reset()
+    monkeypatch.setattr("fx_fusion._inductor.lowering._DIRECT_DEVICES", ())
     monkeypatch.setattr(ownership, "_is_alone", lambda *_: True)
     monkeypatch.setattr(_sources, "digest", lambda: "without the rule")
     with pytest.raises(AssertionError, match="not close"):
