@@ -15,7 +15,15 @@ from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.unproved import Unproved
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
-from fx_fusion.patterns.graph.sizes import Size, as_size, at_most, product, quotient, times
+from fx_fusion.patterns.graph.sizes import (
+    Size,
+    as_size,
+    as_stride,
+    at_most,
+    product,
+    quotient,
+    times,
+)
 
 Op = tuple[Any, tuple[Any, ...]]  # a target, and its arguments after the tensor
 
@@ -106,7 +114,7 @@ def is_viewable(element: Element) -> bool:
 def memory_step(element: Element, axis: Axis) -> Size | None:
     """The stride along `axis`, if it is known."""
     tensor = nodes.value(element.node)
-    strides = [as_size(stride) for stride in tensor.stride()]
+    strides = [as_stride(stride) for stride in tensor.stride()]
     if tensor.is_complex():
         strides = [*(times(stride, 2) for stride in strides), 1]
     try:

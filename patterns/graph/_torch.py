@@ -9,10 +9,17 @@ import torch
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims  # noqa: F401  (defines prims.fma)
 from torch.fx import Node
+from torch.utils._sympy.functions import Max
 
 
 def expression(size: torch.SymInt) -> sympy.Expr:
     return size.node.expr
+
+
+def without_floors_of_one(size: sympy.Expr) -> sympy.Expr:
+    """Reads each `Max(1, n)` as `n`."""
+    floors = (each for each in size.atoms(Max) if len(each.args) == 2 and each.args[0] == 1)
+    return size.xreplace({each: each.args[1] for each in floors})
 
 
 def holds_statically(condition: sympy.Basic) -> bool:

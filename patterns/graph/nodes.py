@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns.graph._torch import schema
-from fx_fusion.patterns.graph.sizes import Size, as_size, product, remembered, times
+from fx_fusion.patterns.graph.sizes import Size, as_size, as_stride, product, remembered, times
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -66,7 +66,7 @@ def dtype(node: Node) -> torch.dtype:
 
 
 def fills_its_storage(node: Node) -> bool:
-    stored = as_size(value(node).untyped_storage().nbytes())
+    stored = as_stride(value(node).untyped_storage().nbytes())
     return stored == times(numel(node), dtype(node).itemsize)
 
 

@@ -11,7 +11,12 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fx_fusion.patterns.graph._torch import example_sizes, expression, holds_statically
+from fx_fusion.patterns.graph._torch import (
+    example_sizes,
+    expression,
+    holds_statically,
+    without_floors_of_one,
+)
 
 # An int, or an expanded sympy expression. Unlike SymInts, these compare without adding guards.
 Size: TypeAlias = Any
@@ -32,6 +37,12 @@ def as_size(value: Any) -> Size:
     if isinstance(value, int):
         return value
     return _expanded(value.xreplace(assumed) if (assumed := _assumed.get()) else value)
+
+
+def as_stride(value: Any) -> Size:
+    """torch writes `Max(1, n)` for a size that may be 0. An empty tensor's strides mean nothing."""
+    size = as_size(value)
+    return size if isinstance(size, int) else as_size(without_floors_of_one(size))
 
 
 @contextlib.contextmanager
