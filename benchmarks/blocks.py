@@ -44,7 +44,7 @@ def kind_of(kernel: str) -> str:
 
 
 def target(use: str, name: str, card: str) -> float | None:
-    by_card = TARGETS[use].get(name, {})
+    by_card = TARGETS.get(use, {}).get(name, {})
     return next((ratio for model, ratio in by_card.items() if model in card), None)
 
 
@@ -109,7 +109,9 @@ def steps(name: str, settings: Settings) -> Steps:
     if "ours" in runs and device == "cuda":
         rows["ours"]["target"] = target(settings.use, name, torch.cuda.get_device_name())
     # The reference is unquantised fp32: attention in float64 would store its whole score matrix.
-    block = block if settings.use == "bf16" else load(name, device, settings.tiny)[0]
+    if (plain := uses.unquantised(settings)) != settings:
+        block = load(name, device, settings.tiny)[0]
+        uses.apply(plain, [block], partial(block, *args, **kwargs))
     args, kwargs = tree_map_only(
         torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
     )

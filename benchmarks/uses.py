@@ -1,25 +1,56 @@
-"""The ways in which people run a model: as it is, or with linear layers quantised by torchao."""
+"""The ways in which people run a model: as it is, quantised by torchao, or with a LoRA."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from benchmarks.case import Settings
 
-USES = ("bf16", "fp8_row", "fp8_tensor", "int8")
+# Each has a quantisation, or None, and says whether there are adapters.
+USES = {
+    "bf16": (None, False),
+    "fp8_row": ("fp8_row", False),
+    "fp8_tensor": ("fp8_tensor", False),
+    "int8": ("int8", False),
+    "int8_weights": ("int8_weights", False),
+    "lora": (None, True),
+    "lora_fp8_row": ("fp8_row", True),
+    "lora_int8_weights": ("int8_weights", True),
+}
 FEWEST_TOKENS, FEWEST_TINY_TOKENS = 17, 3
+LORA_RANK = 32
 
 
 def apply(settings: Settings, blocks: Sequence[nn.Module], run: Callable[[], Any]) -> None:
     """Changes `blocks` in place. `run` calls each of them."""
     if settings.use == "bf16":
         return
-    for layer in _token_layers(blocks, run, FEWEST_TINY_TOKENS if settings.tiny else FEWEST_TOKENS):
-        _quantise(layer, settings.use)
+    quantisation, has_adapters = USES[settings.use]
+    layers = token_layers(blocks, run, FEWEST_TINY_TOKENS if settings.tiny else FEWEST_TOKENS)
+    for block in blocks if has_adapters else ():
+        add_adapters(block, layers)
+    for layer in layers if quantisation else ():
+        _quantise(layer, quantisation)
 
 
-def _token_layers(
+def unquantised(settings: Settings) -> Settings:
+    return replace(settings, use="lora" if USES[settings.use][1] else "bf16")
+
+
+def add_adapters(block: nn.Module, layers: Container[nn.Module], rank: int = LORA_RANK) -> None:
+    """A LoRA that stays unmerged, as it does wherever adapters are swapped."""
+    import peft
+
+    torch.manual_seed(0)  # the reference gets the same adapters
+    names = [name for name, layer in block.named_modules() if layer in layers]
+    config = peft.LoraConfig(r=rank, target_modules=names, init_lora_weights=False)
+    peft.inject_adapter_in_model(config, block)
+
+
+def token_layers(
     blocks: Sequence[nn.Module], run: Callable[[], Any], fewest: int
 ) -> list[nn.Linear]:
     """The linear layers that see tokens. Nobody quantises those that see one row."""
@@ -44,6 +75,8 @@ def _quantise(layer: nn.Linear, use: str) -> None:
     # Left to itself, `quantize_` turns Inductor's tuning on for every variant.
     if use == "int8":
         ao.quantize_(layer, ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    elif use == "int8_weights":
+        ao.quantize_(layer, ao.Int8WeightOnlyConfig(set_inductor_config=False))
     elif layer.weight.is_cuda:
         config = ao.Float8DynamicActivationFloat8WeightConfig
         ao.quantize_(layer, config(granularity=granularity, set_inductor_config=False))

@@ -53,9 +53,9 @@ def layout_matcher(tensors: list[Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-def addmm_tanh_gelu(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def addmm_tanh_gelu(bias: Tensor, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """One cuBLASLt call. For CUDA tensors only: on the CPU this is the exact GELU."""
-    return torch._addmm_activation(bias, x, weight, use_gelu=True)
+    return torch._addmm_activation(bias, x, weight, use_gelu=True, **options)
 
 
 def in_graph(function: Callable[P, R]) -> Callable[P, R]:

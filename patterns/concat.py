@@ -8,25 +8,29 @@ In the first, Inductor then has each matmul write straight into its part of the 
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
 
 from torch.fx import Node
 
-from fx_fusion._forms import Form, T
+from fx_fusion._forms import Form, T, tensors_of
 from fx_fusion.patterns.algebra.views import View, is_row_major
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
+from fx_fusion.patterns.graph._torch import argument, example_size
 from fx_fusion.patterns.graph.nodes import aten, is_attention, op
 from fx_fusion.patterns.graph.sizes import as_size, product
+from fx_fusion.patterns.linear import Linear, Product, linear_at
 from fx_fusion.patterns.sites.scan import Scan
-from fx_fusion.patterns.sites.site import Output, Site, Subject
+from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject
 
-_MATMULS = (aten.mm.default, aten.addmm.default)
-_WRITE_ANYWHERE = (*_MATMULS, aten._scaled_mm.default)
+_MATMULS = (aten.mm.default, aten.addmm.default, aten._scaled_mm.default)
+_AFTER_A_MATMUL = {*nodes.RESHAPES, *nodes.COPIES, aten.add, aten.mul}
 _KEEPS_VALUES = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, aten.clone, operator.getitem}
 _ALIGNED_BYTES = 16  # cuBLAS is slow on a slice of the weight that starts anywhere else
+_UNALIGNED = f"the rows of its parts are no fixed multiple of {_ALIGNED_BYTES} bytes"
+_NOT_MATMULS = "its parts are changed after their matmuls, as with quantised weights"
+_ROWS_APART = "the rows of each part lie apart in it, as in a batch of more than one"
 
 
 @dataclass(frozen=True)
@@ -45,61 +49,103 @@ class LinearOfParts(Form, Generic[T]):
     weight: T
 
 
-Concat = JoinedRows[View] | LinearOfParts[View]
+Concat = JoinedRows[View] | LinearOfParts[View] | Linear[View]
+_Found = Site[Concat] | Declined
 
 
-def find_concat(scan: Scan) -> Iterator[Site[Concat]]:
+def find_concat(scan: Scan) -> Iterator[_Found]:
     for cat in scan.graph.find_nodes(op="call_function", target=aten.cat.default):
-        if _is_uniform(cat) and (site := _linear_after(cat) or _matmuls_before(cat)):
-            yield site
+        if _is_uniform(cat):
+            yield from _layers_after(cat) or _matmuls_before(cat)
 
 
-def _linear_after(cat: Node) -> Site[Concat] | None:
-    """The linear layer that alone reads `cat`, if that joins attention with something else."""
-    flat, parts = cat, argument(cat, "tensors")
+def _layers_after(cat: Node) -> list[_Found]:
+    """The linear layers that alone read `cat`, if that joins attention with something else."""
+    parts, subjects = argument(cat, "tensors"), (Subject.of("concat", cat),)
     if len(parts) != 2 or (argument(cat, "dim") + 1) % nodes.value(cat).dim():
-        return None
-    while (linear := nodes.sole_reader(flat)) and op(linear) is aten.reshape:
-        flat = linear
-    if linear is None or linear.target not in _MATMULS or linear.kwargs:
-        return None
-    arguments: Any = linear.args
-    *bias, x, weight = arguments
-    if x is not flat or flat in (*bias, weight) or nodes.shape(flat)[1] != nodes.shape(cat)[-1]:
-        return None
-    row_bytes = [nodes.shape(part)[-1] * nodes.dtype(cat).itemsize for part in parts]
-    aligned = all(isinstance(count, int) and count % _ALIGNED_BYTES == 0 for count in row_bytes)
+        return []
     origins = (origin for part in parts for origin in nodes.origins(part, _KEEPS_VALUES))
-    if not aligned or not any(map(is_attention, origins)):
+    if not any(map(is_attention, origins)):
+        return []
+    layers = nodes.consumers(cat, lambda user: op(user) is aten.reshape)
+    forms = [form for layer in layers if (form := _of_parts(layer, cat))]
+    if len(forms) < len(layers):
+        return []
+    row_bytes = [nodes.shape(part)[-1] * nodes.dtype(cat).itemsize for part in parts]
+    if not all(isinstance(count, int) and count % _ALIGNED_BYTES == 0 for count in row_bytes):
+        return [Declined(subjects, _UNALIGNED)] if layers else []
+    outputs = [Output.reshaped(layer, 0, nodes.shape(layer)) for layer in layers]
+    return [
+        Site(form, (output,), subjects, frozenset({cat}), is_second_result=number > 0)
+        for number, (form, output) in enumerate(zip(forms, outputs, strict=True))
+    ]
+
+
+def _of_parts(layer: Node, cat: Node) -> Concat | None:
+    """The layer, if it reads the rows of `cat` once, with the parts in their place."""
+
+    def is_cat(view: View) -> bool:
+        return cat in nodes.origins(view.node, (aten.reshape,))
+
+    if (linear := linear_at(layer)) is None or sum(map(is_cat, tensors_of(linear))) != 1:
         return None
-    shapes = [(nodes.shape(flat)[0], nodes.shape(part)[-1]) for part in parts]
-    rows = [View(p, ((aten.reshape.default, (s,)),), s) for p, s in zip(parts, shapes, strict=True)]
-    form = LinearOfParts(View.whole(*bias) if bias else None, tuple(rows), View.whole(weight))
-    output = Output.reshaped(linear, 0, nodes.shape(linear))
-    return Site(form, (output,), (Subject.of("concat", cat),), frozenset({cat}))
+    whole = next((each for each in linear.products if is_cat(each.x)), None)
+    if whole is None or whole.x.shape[1] != nodes.shape(cat)[-1]:
+        return None
+    parts, start = [], 0
+    for part in argument(cat, "tensors"):
+        width = nodes.shape(part)[-1]
+        shape, rows = (whole.x.shape[0], width), (0, start, start := start + width)
+        x = View(part, ((aten.reshape.default, (shape,)),), shape)
+        weight = View(
+            whole.weight.node, ((aten.slice.Tensor, rows),), (width, whole.weight.shape[1])
+        )
+        parts.append(Product(x, weight, whole.alpha))
+    if not nodes.is_linear_sum(layer):
+        return LinearOfParts(linear.addend, tuple(each.x for each in parts), whole.weight)
+    # Each partial sum is rounded, so the narrowest part, whose sum is the smallest, goes first.
+    parts.sort(key=lambda each: example_size(each.x.shape[1]) or 0)
+    return linear.with_products([p for p in linear.products if p is not whole] + parts)
 
 
-def _matmuls_before(cat: Node) -> Site[Concat] | None:
+def _matmuls_before(cat: Node) -> list[_Found]:
     """The matmuls whose outputs, one after the other, are `cat`, if it goes into attention."""
     if not any(map(is_attention, nodes.consumers(cat, nodes.is_view))):
-        return None
+        return []
+    parts, subjects = argument(cat, "tensors"), (Subject.of("concat", cat),)
+    matmuls = [_before(part, (aten.reshape, aten.alias)) for part in parts]
+    if not all(_is_matmul(_before(each, _AFTER_A_MATMUL)) for each in matmuls):
+        return []
+    if len(set(matmuls)) < len(parts) or len(parts) < 2 or matmuls == list(parts):
+        return []
+    if not all(map(_writes_anywhere, matmuls)):
+        return [Declined(subjects, _NOT_MATMULS)]
     dim = argument(cat, "dim") % nodes.value(cat).dim()
-    if product(nodes.shape(cat)[:dim]) != 1 or not is_row_major(cat):
-        return None  # in a batch, the rows of one matmul lie apart
-    matmuls: dict[Any, None] = {}
-    for part in argument(cat, "tensors"):
-        while op(part) in (aten.reshape, aten.alias) and nodes.sole_reader(part):
-            part = part.args[0]
-        if part.target not in _WRITE_ANYWHERE or not nodes.sole_reader(part) or part in matmuls:
-            return None
-        matmuls[part] = None
     rows, widths = zip(*map(nodes.shape, matmuls), strict=True)
-    if len(set(widths)) != 1 or matmuls.keys() == set(argument(cat, "tensors")):
-        return None
+    if product(nodes.shape(cat)[:dim]) != 1 or not is_row_major(cat) or len(set(widths)) != 1:
+        return [Declined(subjects, _ROWS_APART)]
     output = Output.reshaped(cat, 0, (as_size(sum(rows)), widths[0]))
-    return Site(
-        JoinedRows(tuple(map(View.whole, matmuls))), (output,), (Subject.of("concat", cat),)
-    )
+    return [Site(JoinedRows(tuple(map(View.whole, matmuls))), (output,), subjects)]
+
+
+def _before(node: Node, ops: Container[Any]) -> Node:
+    """Back through first arguments, as far as one that something else reads."""
+    for origin in nodes.origins(node, ops):
+        if not nodes.sole_reader(node := origin):
+            break
+    return node
+
+
+def _is_matmul(node: Node) -> bool:
+    is_any = node.target in (*_MATMULS, aten._int_mm.default) or nodes.is_linear_sum(node)
+    return is_any and nodes.sole_reader(node) is not None
+
+
+def _writes_anywhere(node: Node) -> bool:
+    if nodes.is_linear_sum(node):  # one with a whole matrix for its addend goes in place
+        addend = argument(node, "addend")
+        return addend is None or nodes.value(addend).dim() == 1
+    return node.target in _MATMULS
 
 
 def _is_uniform(cat: Node) -> bool:

@@ -22,6 +22,7 @@ from fx_fusion._fusions.fusion import Fusion
 from fx_fusion._inductor import lowering
 from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.sites.scan import Scan
 
 log = logging.getLogger("fx_fusion")
 _NO_PLACE = "one of its operands is computed from one of its results"
@@ -48,21 +49,28 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
         devices.warn_if_unable(tensors, settings)
         return []
     rotate_shards(graph, settings)
-    found = find(graph, FUSIONS, settings.off, functools.partial(decide, settings))
+    first = [each for each in FUSIONS if each.goes_first]
+    has_first = any(True for each in first for _ in each.find(Scan(graph)))  # most graphs have none
+    outcomes = _rewrite_with(first, graph, settings) if has_first else []
+    outcomes += _rewrite_with([each for each in FUSIONS if each not in first], graph, settings)
+    log.info("%s", _summary([each.row for each in outcomes]))
+    if settings.strict:
+        _refuse_declined([each for each in outcomes if each.fusion.flag not in settings.off])
+    return outcomes
+
+
+def _rewrite_with(fusions: list[Fusion[Any]], graph: Graph, settings: Settings) -> list[Outcome]:
+    found = find(graph, fusions, settings.off, functools.partial(decide, settings))
     rows = [(fusion, each, row) for fusion, each in found for row in rows_of(each)]
     calls: Mapping[Any, Node] = rewrite(graph, kept(found))
-    outcomes = [
+    if calls:
+        safety_net.note_rewrite(place_of(next(iter(calls.values()))))
+    return [
         Outcome(
             fusion, row if each in calls or row.reason else row.declined(_NO_PLACE), calls.get(each)
         )
         for fusion, each, row in rows
     ]
-    if calls:
-        safety_net.note_rewrite(place_of(next(iter(calls.values()))))
-    log.info("%s", _summary([each.row for each in outcomes]))
-    if settings.strict:
-        _refuse_declined([each for each in outcomes if each.fusion.flag not in settings.off])
-    return outcomes
 
 
 def finish(graph: Graph, settings: Settings) -> None:

@@ -30,6 +30,7 @@ class Fusion(abc.ABC, Generic[F]):
     flag: ClassVar[str]  # its name in `fx_fusion.config`
     twins: ClassVar[Mapping[Any, Any]] = {}  # its part of the in-place map
     counted: ClassVar[tuple[str, ...]] = ()  # the kinds that a report's `counts` always has
+    goes_first: ClassVar[bool] = False  # whether it rewrites the graph before the others look
 
     @abc.abstractmethod
     def find(self, scan: Scan) -> Iterable[Site[F] | Declined]:

@@ -5,22 +5,24 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import tensors_of
 from fx_fusion._fusions import gelu_timing
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, Fusion
 from fx_fusion._fusions.kernel import why_not_in
+from fx_fusion._fusions.linear_sum import emit_sum
 from fx_fusion._library.linear import linear_gelu
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.linear_gelu import LinearGelu, find_linear_gelu
+from fx_fusion.patterns.graph.nodes import aten
+from fx_fusion.patterns.linear import Linear
+from fx_fusion.patterns.linear_gelu import NOT_A_LINEAR_LAYER, find_linear_gelu
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Site
 
-_Site = Site[LinearGelu[View]]
+_Site = Site[Linear[View]]
 
 
-class LinearGeluFusion(Fusion[LinearGelu[View]]):
+class LinearGeluFusion(Fusion[Linear[View]]):
     flag = "linear_gelu"
 
     def find(self, scan: Scan) -> Iterable[_Site | Declined]:
@@ -35,10 +37,22 @@ class LinearGeluFusion(Fusion[LinearGelu[View]]):
         after = nodes.consumers(site.replaced[0], nodes.is_view)
         if all(nodes.is_elementwise(user) and user not in context.absorbed for user in after):
             return "Inductor fuses the GELU into the elementwise op after it"
-        return gelu_timing.why_slower(site.form.x.node, site.form.weight.node)
+        last = site.form.products[-1]
+        return gelu_timing.why_slower(last.x.node, last.weight.node)
 
     def excuses(self, reason: str) -> bool:
-        return reason.startswith("on this card")  # the same program must run on every card
+        # The same program must run on every card, and with quantised weights.
+        return reason.startswith("on this card") or reason == NOT_A_LINEAR_LAYER
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
-        return [build.call(linear_gelu, *map(build.tensor, tensors_of(sites[0].form)))]
+        linear = sites[0].form
+        first, *others = linear.products
+        if others or first.alpha != 1 or (linear.addend and len(linear.addend.shape) > 1):
+            return [emit_sum(linear, build, gelu=True)]
+        x, weight = build.tensor(first.x), build.tensor(first.weight)
+        if linear.addend:
+            bias = build.tensor(linear.addend)
+        else:  # torch gives no epilogue to a matmul without one
+            like = {"dtype": nodes.dtype(x), "device": nodes.value(x).device}
+            bias = build.shared(aten.full.default, first.weight.shape[1:], 0, **like)
+        return [build.call(linear_gelu, bias, x, weight)]

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fx_fusion._library.family import OPS
+from fx_fusion._library.linear import joined_rows
 
 _DIRECT_DEVICES = ("cuda",)
 
@@ -33,6 +34,8 @@ def _call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Lowers `op` to what it would launch, or else to a call through the dispatcher."""
     from fx_fusion._inductor import kernels, matmuls
 
+    if op is joined_rows:
+        return matmuls.lower_joined_rows(*args)
     if op.namespace == "fx_fusion" and not kwargs and _may_bypass_dispatcher(op, args):
         if op._opname in OPS:
             return kernels.lower(op, *args)

@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 
 from fx_fusion._inductor.kernels import realised
-from fx_fusion._library.linear import linear_cat, linear_gelu
+from fx_fusion._library.linear import linear_cat, linear_gelu, linear_sum, linear_sum_
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Product:
 
 @dataclass(frozen=True)
 class Sum:
-    """`bias`, if any, and the products in order. The tanh GELU is the last one's epilogue."""
+    """`addend`, if any, and the products in order. The tanh GELU is the last one's epilogue."""
 
-    bias: Any
+    addend: Any
     products: Sequence[Product]
     gelu: bool = False
 
@@ -42,7 +42,20 @@ def lower(op: OpOverload, *args: Any) -> Any:
     channels = total.products[-1].x.get_size()[1]
     if total.gelu and not V.graph.sizevars.statically_known_gt(channels, 0):
         return NotImplemented  # with no input channels, torch leaves the GELU out
+    if op._schema.is_mutable:
+        Accumulation(op.name(), total)
+        return None
     return ir.TensorBox.create(Matmuls(op.name(), total))
+
+
+def lower_joined_rows(parts: Sequence[Any]) -> Any:
+    """Inductor has a matmul write into a concatenation only if its layout is still open."""
+    for part in parts:
+        matmul = getattr(part.data, "data", None)
+        is_fresh = isinstance(matmul, ir.ExternKernelOut) and type(matmul.layout) is ir.FixedLayout
+        if is_fresh and matmul.get_name() not in V.graph.mutated_buffers:
+            matmul.layout = ir.FlexibleLayout(part.get_device(), part.get_dtype(), part.get_size())
+    return ir.TensorBox(ir.ConcatKernel.create(parts, 0))
 
 
 class Matmuls(ir.ExternKernelOut):
@@ -52,22 +65,47 @@ class Matmuls(ir.ExternKernelOut):
         first = total.products[0]
         shape = [first.x.get_size()[0], first.weight.get_size()[1]]
         layout = ir.FixedLayout(first.x.get_device(), first.x.get_dtype(), shape)
-        tensors = [each for product in total.products for each in (product.x, product.weight)]
-        tensors += [] if total.bias is None else [total.bias]
-        super().__init__(layout, list(map(realised, tensors)))
-        self.label, self.gelu = label, total.gelu
-        self.alphas = [product.alpha for product in total.products]
+        super().__init__(layout, _tensors(total))
+        self.label, self.total = label, total
 
     def codegen(self, wrapper: Any) -> None:
-        inputs: Any = self.inputs
-        out, names = self.get_name(), [each.codegen_reference() for each in inputs]
-        addend = names.pop() if len(names) % 2 else None
-        self.codegen_comment(wrapper)
-        for at, alpha in enumerate(self.alphas):
-            gelu = self.gelu and at == len(self.alphas) - 1
-            call = _call(out, addend, names[2 * at], names[2 * at + 1], alpha, gelu)
-            wrapper.writeline(call if at else f"{call}  # {self.label}")
-            addend = out
+        _write_calls(self, wrapper, self.get_name())
+
+
+class Accumulation(ir.ExternKernel):
+    """The same, in the buffer of the addend."""
+
+    def __init__(self, label: str, total: Sum) -> None:
+        tensors: Any = self.unwrap_storage(_tensors(total))
+        nothing = ir.NoneLayout(device=tensors[-1].get_device())
+        super().__init__(None, nothing, tensors)
+        self.label, self.total = label, total
+        self.mutation_outputs = [ir.MutationOutput(nothing, tensors[-1], self)]
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        _write_calls(self, wrapper, None)
+
+
+def _tensors(total: Sum) -> list[Any]:
+    tensors = [each for product in total.products for each in (product.x, product.weight)]
+    return list(map(realised, tensors + ([] if total.addend is None else [total.addend])))
+
+
+def _write_calls(kernel: Any, wrapper: Any, out: str | None) -> None:
+    names, total = [each.codegen_reference() for each in kernel.inputs], kernel.total
+    addend = None if total.addend is None else names.pop()
+    kernel.codegen_comment(wrapper)
+    for at, product in enumerate(total.products):
+        gelu = total.gelu and at == len(total.products) - 1
+        target: Any = out or addend
+        call = _call(target, addend, names[2 * at], names[2 * at + 1], product.alpha, gelu)
+        wrapper.writeline(call if at else f"{call}  # {kernel.label}")
+        addend = target
 
 
 def _call(out: str, addend: str | None, x: str, weight: str, alpha: float, gelu: bool) -> str:
@@ -101,6 +139,10 @@ def _linear_cat(bias: Any, parts: Sequence[Any], weight: Any) -> Sum | None:
     return Sum(bias, sorted(products, key=lambda each: hint(each.x.get_size()[1])))
 
 
+def _linear_sum(addend: Any, xs: Any, weights: Any, alphas: Any, gelu: bool) -> Sum:
+    return Sum(addend, list(map(Product, xs, weights, alphas)), gelu)
+
+
 def _rows(matrix: Any, start: Any, count: Any) -> ir.ReinterpretView:
     storage, whole = ir.as_storage_and_layout(matrix)
     shape, offset = [count, whole.size[1]], whole.offset + start * whole.stride[0]
@@ -112,4 +154,6 @@ def _rows(matrix: Any, start: Any, count: Any) -> ir.ReinterpretView:
 SUMS: dict[OpOverload, Callable[..., Sum | None]] = {
     linear_gelu: _linear_gelu,
     linear_cat: _linear_cat,
+    linear_sum: _linear_sum,
+    linear_sum_: _linear_sum,
 }

@@ -17,11 +17,12 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, vector_for_group
 
 _VECTOR_BYTES = 16  # of the widest input, in one chunk
-_CHUNKS = (6, 5, 7, 8, 4)  # of 16-bit values, that a thread may hold of a row; the best first
-_MOST_LANES = 512  # with more, an SM holds one block, and loads nothing while that one computes
+# The vectors that a thread may hold of a row, the best first, and the most threads for a row. With
+# more of those, an SM holds one block, and loads nothing while that one computes.
+_FOR_16_BITS = (6, 5, 7, 8, 4), 512
+_FOR_GATES = (4, 3, 5), 768
+_FOR_32_BITS = (4, 6), 768
 _LOADS = 8  # of one piece, that a thread keeps in flight
-_STREAMS = True
-_RESIDENT: int | None = None
 
 _FUNCTIONS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "identity": ("Identity", lambda x: x),
@@ -109,15 +110,15 @@ def _tiling(form: Activation[Strided]) -> Tiling:
     group = (form.sink and form.sink.group) or 0
     itemsize = max(each.dtype.itemsize for each in tensors_of(form, Role.INPUT, Role.STREAM))
     vector = vector_for_group(math.gcd(_VECTOR_BYTES // itemsize, group, *widths), group)
-    choices = [
-        Work(sizes, width, vector, chunks, 1, streams=_STREAMS, resident=_RESIDENT, group=group)
-        for chunks in (each * (2 if vector < 8 else 1) for each in _CHUNKS)
-    ]
+    has_gate = any(piece.other for piece in form.pieces)
+    counts, most_lanes = _FOR_32_BITS if itemsize > 2 else _FOR_GATES if has_gate else _FOR_16_BITS
+    # Beside codes, which get no streaming hint, one on the loads costs 4% of the bandwidth.
+    choices = [Work(sizes, width, vector, n, 1, streams=not form.sink, group=group) for n in counts]
     tilings = [tile([work])[0] for work in choices]
 
     def cost(tiling: Tiling) -> tuple[int, int]:
         idle = sum(-each % (tiling.lanes * vector) for each in widths)
-        return max(tiling.lanes, _MOST_LANES), idle
+        return max(tiling.lanes, most_lanes), idle
 
     return min(tilings, key=cost)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES, Addend, Residual
+from fx_fusion._forms import ACTIVATION_DTYPES, Addend, Residual, tensors_of
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Index
@@ -154,7 +154,9 @@ def is_better_recomputed(
         return False
     count, dtype = nodes.numel(stored[0]), nodes.dtype(stored[0])
     parts = [match.x, match.residual.base, *(each.branch for each in match.residual.earlier)]
-    read = [source_at(each, operands)[0] for each in parts if views.extent(each) == count]
+    sourced = [source_at(each, operands) for each in parts if views.extent(each) == count]
+    read = [x for x, _ in sourced]
+    read += [x for _, source in sourced for x in tensors_of(source) if nodes.is_linear_sum(x.node)]
     again = sum(nodes.dtype(each.node).itemsize for each in read)
     return again < 2 * dtype.itemsize or (again == 2 * dtype.itemsize and dtype != torch.float32)
 

@@ -1,6 +1,7 @@
 """The scales and the bias that a kernel applies as it reads: `x · row · column + bias`.
 
 That is how the result of an int8 matmul, or of one with quantised weights, becomes an activation.
+The bias may include what adapters add to such a layer.
 """
 
 import math
@@ -33,15 +34,18 @@ def source_at(x: Element, operands: Operands) -> tuple[Element, Source[Element] 
 def _scaled(x: Element, operands: Operands) -> tuple[Element, Source[Element]]:
     count = nodes.numel(follow(x).end.node)
     terms = Expansion(lambda node: nodes.numel(node) == count).terms(x)
-    if not 1 <= len(terms) <= 2 or not all(term.atoms for term in terms):
+    adapters = [term for term in terms if len(term.atoms) == 1 and _is_adapter(*term.atoms)]
+    own = [term for term in terms if term not in adapters]
+    if not 1 <= len(own) <= 2 or not all(term.atoms for term in own):
         raise Unproved("it is no product, with at most a bias")
-    whole = max((atom for term in terms for atom in term.atoms), key=_input_likeness)
+    whole = max((atom for term in own for atom in term.atoms), key=_input_likeness)
     first, *biases = sorted(terms, key=lambda term: whole not in term.atoms)
     scales = first.without(whole)
     small = [atom for term in (scales, *biases) for atom in term.atoms]
+    others = [atom for atom in small if atom in scales.atoms or not _is_adapter(atom)]
     if whole.inverse or whole.trail.end.sign != 1 or whole.element.index.axes != x.index.axes:
         raise Unproved("it does not read one tensor of its own size as it is")
-    if len(scales.atoms) > _MOST_SCALES or any(map(_is_like(whole), small)):
+    if len(scales.atoms) > _MOST_SCALES or any(map(_is_like(whole), others)):
         raise Unproved("it has too many factors, or another full tensor")
     signs = math.prod(atom.trail.end.sign for atom in scales.atoms)
     if scales.factor * signs != 1 or any(atom.inverse for atom in small):
@@ -59,6 +63,12 @@ def _scaled(x: Element, operands: Operands) -> tuple[Element, Source[Element]]:
         raise Unproved("it is only a cast")
     factors = tuple(operands.coefficient(atom.trail.steps[0].element) for atom in scales.atoms)
     return stored, Source(factors, operands.sum_of(biases))
+
+
+def _is_adapter(atom: Atom) -> bool:
+    return (
+        nodes.is_linear_sum(atom.node) and atom.node.args[0] is None and len(atom.node.args[1]) == 1
+    )
 
 
 def _stored(atom: Atom, operands: Operands) -> Element:

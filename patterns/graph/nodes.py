@@ -115,6 +115,11 @@ def is_attention(node: Node) -> bool:
     return "attention" in name or "attn" in name
 
 
+def is_linear_sum(node: Node) -> bool:
+    """Whether the node is a sum of matmuls that has been fused."""
+    return namespace(node) == "fx_fusion" and op(node).__name__ == "linear_sum"
+
+
 def is_elementwise(node: Node) -> bool:
     """Whether Inductor could compute the node inside a neighbour's kernel."""
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())

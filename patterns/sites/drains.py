@@ -51,6 +51,11 @@ class Drain:
         group = None if self.run in (None, axes[-1].size) else self.run
         if group and (group not in GROUPS or any(width % group for width in widths)):
             raise Limit(f"it has a scale for each {group} values, which is no row and no group")
+        rows = product(axis.size for axis in axes[:-1])
+        if any(
+            each.reducer and not quotient(rows, nodes.numel(each.node)) for each in self.targets
+        ):
+            raise Limit("it has a scale for each run of values, and a run is no whole rows")
         codes = map_tensors(
             self.codes,
             lambda each, _: views.view(each(Index.over(axes)), axes) if callable(each) else each,

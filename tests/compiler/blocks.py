@@ -159,7 +159,8 @@ def _allocates_our_result(lines):
 def python_environment(**variables):
     """For a process that is to import this very checkout, and these test modules."""
     here = Path(__file__).parent
-    path = os.pathsep.join(map(str, (Path(fx_fusion.__file__).parent.parent, here.parent, here)))
+    folders = Path(fx_fusion.__file__).parent.parent, here.parent, here
+    path = os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])
     return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
 
 

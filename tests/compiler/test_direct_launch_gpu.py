@@ -110,11 +110,13 @@ def test_a_green_context_fares_as_under_inductor():
         late.zero_()
         torch.cuda.synchronize()
         green.set_context()
+        entered = driver.cuCtxGetCurrent()[1]
         try:
             torch.cuda._sleep(10**8)  # on any other stream, the kernel would read the zeros
             late.copy_(x)
             return function(late, scale), int(driver.cuCtxGetCurrent()[1])
         finally:
+            driver.cuCtxSetCurrent(entered)  # Inductor's code sets the device, which leaves it
             green.pop_context()
             torch.cuda.synchronize()
 

@@ -195,9 +195,13 @@ def test_manual_graph_capture(op, compiled_before):
         assert_same(got, want)
 
 
+def bytes_of(tensors):
+    return torch.cat([each.flatten().view(torch.uint8) for each in tensors])
+
+
 def test_a_thousand_replays_give_identical_bits(op):
     arguments = op.arguments(tokens=1031)
-    want = torch.stack(op.call(*arguments)).view(torch.int16)
+    want = bytes_of(op.call(*arguments))
     differences = torch.zeros((), dtype=torch.int64, device=DEVICE)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -206,7 +210,7 @@ def test_a_thousand_replays_give_identical_bits(op):
         for result in got:
             result.zero_()
         graph.replay()
-        differences += (torch.stack(got).view(torch.int16) != want).sum()
+        differences += (bytes_of(got) != want).sum()
     assert differences.item() == 0
 
 
@@ -235,4 +239,4 @@ def test_a_new_token_count_compiles_no_new_kernel(op, monkeypatch):
     monkeypatch.setattr(nvrtc, "build", lambda *args: builds.append(args) or build(*args))
     for tokens in (67, 1, 2, 128, 4099):
         op.call(*op.arguments(tokens, width=56))  # a width that no other test has loaded
-    assert len(builds) == 1
+    assert len(builds) == (2 if op is Quantise else 1)  # it calls two ops

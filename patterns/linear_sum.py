@@ -1,0 +1,146 @@
+"""A layer with low-rank adapters, such as LoRAs, beside it.
+
+Before                                  After
+    base = addmm(bias, x, weight)           low = x @ down
+    out = base + (x @ down @ up) * s        out = linear_sum(bias, [low, x], [up, weight], [s, 1])
+
+A base that is no plain matmul, such as one in fp8, is the addend, and is added to in place. If it
+ends in elementwise ops, only `s` goes into the matmul, and a kernel's source can take the sum.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fx_fusion.patterns.algebra.views import View, is_row_major
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import argument
+from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.linear import Linear, Product, linear_at
+from fx_fusion.patterns.sites.scan import Scan
+from fx_fusion.patterns.sites.site import Output, Site, Subject
+
+_DOWN = (aten.mm, aten.bmm)
+_MOST_FACTORS = 3
+
+
+def find_linear_sums(scan: Scan) -> Iterator[Site[Linear[View]]]:
+    inner: set[Node] = set()
+    for add in reversed(scan.graph.find_nodes(op="call_function", target=aten.add.Tensor)):
+        if add not in inner:
+            yield from _sites(add, inner)
+
+
+def _sites(root: Node, inner: set[Node]) -> Iterator[Site[Linear[View]]]:
+    """Takes one adapter after another off the sum, until the base is left."""
+    base, adapters = root, dict[Node, Product[View]]()
+    while (base is root or nodes.sole_reader(base)) and (found := _last_adapter(base)):
+        inner.add(base)
+        rest, term, product = found
+        base, adapters = _before_reshapes(rest), {term: product, **adapters}
+    products = list(adapters.values())
+    shapes = set(map(_shape, products))
+    if len(shapes) == 1 and (linear := _base(base, root, *shapes)):
+        # Each partial sum is rounded, so the small terms go first. In float16 that could overflow.
+        is_safe = nodes.dtype(root) != torch.float16
+        order = [*products, *linear.products] if is_safe else [*linear.products, *products]
+        yield _site(root, linear.with_products(order))
+    else:
+        yield from (_site(term, Linear(None, (each,))) for term, each in adapters.items())
+
+
+def _site(root: Node, linear: Linear[View]) -> Site[Linear[View]]:
+    output = Output.reshaped(root, 0, _shape(linear.products[0]))
+    return Site(linear, (output,), (Subject.of("linear_sum", root),))
+
+
+def _shape(product: Product[View]) -> tuple[Any, Any]:
+    return product.x.shape[0], product.weight.shape[1]
+
+
+def _last_adapter(add: Node) -> tuple[Node, Node, Product[View]] | None:
+    """`add` as something and an adapter's term, with the product that this term is."""
+    if not _is_plain_sum(add):
+        return None
+    first, second = add.all_input_nodes
+    for rest, term in ((first, second), (second, first)):
+        is_whole = nodes.shape(term) == nodes.shape(rest) == nodes.shape(add)
+        if is_whole and nodes.dtype(term) == nodes.dtype(add) and (product := _adapter(term)):
+            return rest, term, product
+    return None
+
+
+def _is_plain_sum(node: Node) -> bool:
+    operands = node.all_input_nodes
+    is_sum = node.target is aten.add.Tensor and argument(node, "alpha") == 1
+    return is_sum and len(operands) == 2 and all(map(nodes.is_real, operands))
+
+
+def _adapter(term: Node) -> Product[View] | None:
+    """`s · (x @ down) @ up`, of which nothing else reads a step after `down`."""
+    node, alpha, scale = _before_reshapes(term), 1.0, None
+    for _ in range(_MOST_FACTORS):
+        if node.target is not aten.mul.Tensor or not nodes.sole_reader(node):
+            break
+        x, factor = sorted(node.args, key=lambda each: _is_one_number(each, node))
+        if not isinstance(x, Node) or not _is_one_number(factor, node) or _is_one_number(x, node):
+            return None
+        if isinstance(factor, int | float):
+            alpha *= factor
+        elif isinstance(factor, Node) and scale is None:
+            scale = View(factor, ((aten.reshape.default, ((),)),), ())
+        else:
+            return None
+        node = _before_reshapes(x)
+    if node.target is not aten.mm.default or not nodes.sole_reader(node):
+        return None
+    low, up = argument(node, "self"), argument(node, "mat2")
+    *_, down = nodes.origins(low, nodes.SAME_VALUES)
+    is_same = nodes.dtype(node) == nodes.dtype(term) and nodes.numel(node) == nodes.numel(term)
+    if op(down) not in _DOWN or not is_same or not math.isfinite(alpha):
+        return None
+    return Product(View.whole(low), View.whole(up), float(alpha), scale)
+
+
+def _is_one_number(factor: object, product: Node) -> bool:
+    if isinstance(factor, Node):
+        return nodes.is_real(factor) and nodes.numel(factor) == 1 != nodes.numel(product)
+    return isinstance(factor, int | float)
+
+
+def _base(node: Node, root: Node, shape: tuple[Any, Any]) -> Linear[View] | None:
+    """The layer that the adapters are added to, if they can accumulate in its result."""
+    if not nodes.sole_reader(node) or nodes.dtype(node) != nodes.dtype(root):
+        return None
+    if (linear := linear_at(node) or _with_bias_apart(node)) is not None:
+        return linear if _shape(linear.products[0]) == shape else None
+    is_fresh = op(node) is aten._scaled_mm or nodes.namespace(node) not in ("", "aten", "prims")
+    if not is_fresh or nodes.is_view(node) or nodes.is_collective(node) or not is_row_major(node):
+        return None
+    return Linear(View(node, ((aten.reshape.default, (shape,)),), shape), ())
+
+
+def _with_bias_apart(add: Node) -> Linear[View] | None:
+    """`x @ weight + bias`, as a layer is traced whose input has gaps."""
+    if not _is_plain_sum(add):
+        return None
+    product, bias = add.all_input_nodes
+    matmul = _before_reshapes(product)
+    if matmul.target is not aten.mm.default or not nodes.sole_reader(matmul):
+        return None
+    is_row = nodes.shape(bias) == nodes.shape(matmul)[1:] == nodes.shape(product)[-1:]
+    linear = linear_at(matmul)
+    if linear and is_row and nodes.dtype(bias) == nodes.dtype(matmul):
+        return replace(linear, addend=View.whole(bias))
+    return None
+
+
+def _before_reshapes(node: Node) -> Node:
+    """Stops at a node that has another reader."""
+    while op(node) in nodes.RESHAPES and nodes.sole_reader(node):
+        node = node.all_input_nodes[0]
+    return node
