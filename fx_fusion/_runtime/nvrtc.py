@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from fx_fusion._runtime import disk_cache
+from fx_fusion._sources import folder
 
-INCLUDE_DIR = Path(__file__).parent.parent / "csrc"
+INCLUDE_DIR = folder("csrc")
 OLDEST_ARCH = 80  # the first with bf16 conversions
 
 
