@@ -1,5 +1,7 @@
 """Says what is installed, and runs each kernel against its reference on each GPU."""
 
+import importlib
+import sys
 from collections.abc import Callable
 
 import torch
@@ -10,7 +12,7 @@ from fx_fusion._runtime import disk_cache, nvrtc
 
 _Draw = Callable[..., Tensor]
 
-_NO_NVRTC = "Install a CUDA build of torch, which brings NVRTC and cuda-bindings with it."
+_NO_CUDA = "Install a CUDA build of torch; https://pytorch.org/get-started has the command."
 _NO_GPU = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver supports torch's CUDA."
 _OLD_GPU = f"Use a GPU of sm_{nvrtc.OLDEST_ARCH} or later."
 _FAILED = (
@@ -27,7 +29,7 @@ def doctor() -> bool:
     _show("cache", disk_cache.directory())
     if unavailable or not torch.cuda.is_available():
         _show("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none found")
-        print(f"No kernel ran. {_NO_NVRTC if unavailable else _NO_GPU}")
+        print(f"No kernel ran. {_how_to_get_nvrtc() if unavailable else _NO_GPU}")
         return False
 
     from fx_fusion._runtime.driver import driver_version  # imports CUDA, which a CPU torch lacks
@@ -50,6 +52,24 @@ def check_kernels(device: str) -> bool:
             _show("", f"{name} in {dtype}: {verdict}")
     print("All kernels match their references." if healthy else _FAILED)
     return healthy
+
+
+def _how_to_get_nvrtc() -> str:
+    if torch.version.cuda is None or torch.version.hip is not None:
+        return _NO_CUDA
+    major, minor, *_ = torch.version.cuda.split(".")
+    packages = [f"cuda-bindings=={major}.*"]
+    try:
+        importlib.import_module("cuda.bindings.nvrtc")
+    except ImportError:
+        cause = "torch brings cuda-bindings only in its Linux wheels"
+    else:
+        cause = f"cuda-bindings finds no NVRTC, or is not for torch's CUDA {major}"
+        library = "nvidia-cuda-nvrtc-cu12" if major == "12" else "nvidia-cuda-nvrtc"
+        packages.append(f"{library}=={major}.{minor}.*")
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    quoted = " ".join(f'"{each}"' for each in packages)
+    return f"{cause}. Run:\n  {python} -m pip install {quoted}"
 
 
 def _check_gpu(index: int) -> bool:

@@ -23,7 +23,8 @@ def why_unable(device: torch.device, settings: Settings) -> str | None:
         arch = nvrtc.arch_of(device)
         if arch < nvrtc.OLDEST_ARCH:
             return f"the GPU is sm_{arch}, and the kernels start at sm_{nvrtc.OLDEST_ARCH}"
-    return nvrtc.why_unavailable()
+    reason = nvrtc.why_unavailable()
+    return reason and f"{reason}; `python -m fx_fusion doctor` says what to install"
 
 
 def environment() -> str:

@@ -31,6 +31,24 @@ def test_without_a_gpu_it_says_that_no_kernel_ran(monkeypatch):
     assert "No kernel ran." in done.stdout
 
 
+@pytest.mark.parametrize(
+    ("cuda", "bindings", "cure"),
+    [
+        (None, None, "Install a CUDA build of torch"),
+        ("12.8", None, '-m pip install "cuda-bindings==12.*"\n'),
+        ("13.0", None, '-m pip install "cuda-bindings==13.*"\n'),
+        ("12.8", object(), 'install "cuda-bindings==12.*" "nvidia-cuda-nvrtc-cu12==12.8.*"\n'),
+        ("13.0", object(), 'install "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.0.*"\n'),
+    ],
+)
+def test_without_nvrtc_it_says_what_to_install(cuda, bindings, cure, monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)  # None fails the import
+    monkeypatch.setattr(_doctor.nvrtc, "why_unavailable", lambda: "missing")
+    assert not _doctor.doctor()
+    assert cure in capsys.readouterr().out
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_every_kernel_passes():
     done = run_doctor()
