@@ -2,25 +2,29 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import GraphModule
 
 from fx_fusion._compiler.passes import hooks
 from fx_fusion._compiler.pipeline import Outcome
-from fx_fusion._compiler.report import Report, Row
+from fx_fusion._compiler.report import Break, Report, Row, break_at, module_of, parted_rows
 from fx_fusion._config import current_settings
-from fx_fusion._inductor import dry_run
+from fx_fusion._inductor import dry_run, tracing
+from fx_fusion._inductor.stitching import Stitcher
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Reports what the backend would do on a GPU with `model(*args, **kwargs)`.
 
     The model is traced and run once, unfused, on whichever device it is on; the meta device will
-    do. Print the report for a table, or use its `counts`, `sites` and `to_json()`.
+    do. Print the report for a table, or use its `counts`, `sites`, `breaks`, `parted` and
+    `to_json()`.
     """
     if not callable(model):
         raise TypeError(f"model: expected a module or a function, got {type(model).__name__}")
@@ -28,6 +32,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     named = root.named_modules() if isinstance(root, nn.Module) else ()
     paths = {id(module): path for path, module in named}
     rows: list[Row] = []
+    breaks: list[Break] = []
+    stitcher = Stitcher()
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         found = _rows(copy.deepcopy(module), inputs)
@@ -36,12 +42,27 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             # After a graph break, one graph serves all the blocks, and counts once for each.
             path = _running_module(paths)
             rows.extend(row.within(path) for row in found)
-            return module(*values)
+            if not breaks:
+                return module(*values)
+            return stitcher.run(module, values, lambda node: module_of(node, within=path))
 
         return run
 
-    dry_run.run_once(backend, _call, model, args, kwargs)
-    return Report(tuple(rows))
+    with tracing.noting_breaks(lambda *found: breaks.append(break_at(*found))):
+        dry_run.run_once(backend, _call, model, args, kwargs)
+    parted = _parted(stitcher, rows) if breaks else []
+    return Report(tuple(rows), tuple(dict.fromkeys(breaks)), tuple(parted))
+
+
+def _parted(stitcher: Stitcher, rows: Sequence[Row]) -> list[Row]:
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # the graph sets it, and may fail
+            return parted_rows(_rows(*stitcher.finish()), rows)
+    except Exception as error:  # the graphs may depend on state that is set between them
+        cause = str(error).strip().partition("\n")[0]
+        message = f"fx_fusion.explain cannot tell which sites the graph breaks part: {cause}"
+        warnings.warn(message, stacklevel=3)
+        return []
 
 
 def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:

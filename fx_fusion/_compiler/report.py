@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,15 @@ from fx_fusion.patterns.sites.site import Declined, Site, between
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
 _TOP = "(top)"
-_PLUMBING = ("_modules", "_orig_mod", "__dict__", "__self__", "__closure__", "cell_contents")
+_PLUMBING = (
+    "_modules",
+    "_orig_mod",
+    "__dict__",
+    "__self__",
+    "__closure__",
+    "cell_contents",
+    "forward",
+)
 
 
 @dataclass(frozen=True)
@@ -46,14 +54,27 @@ class Row:
 
     def within(self, parent: str) -> Row:
         """The row of a graph that was traced from the module at the path `parent`."""
-        return replace(self, module=_path(f"{parent}.{self.module.removeprefix(_TOP)}"))
+        return replace(self, module=_joined(parent, self.module))
+
+
+@dataclass(frozen=True)
+class Break:
+    """A line at which Dynamo ends a graph."""
+
+    source: str
+    reason: str
 
 
 @dataclass(frozen=True)
 class Report:
-    """The sites of one forward pass, in the order in which they run."""
+    """The sites of one forward pass, in the order in which they run.
+
+    `parted` has those that would be fused but for the `breaks`.
+    """
 
     sites: tuple[Row, ...]
+    breaks: tuple[Break, ...] = ()
+    parted: tuple[Row, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -62,21 +83,26 @@ class Report:
         return {kind: sum(row.kind == kind for row in self.sites) for kind in counted}
 
     def to_json(self) -> str:
-        sites = [asdict(row) for row in self.sites]
-        return json.dumps({"counts": self.counts, "sites": sites}, indent=2)
+        return json.dumps({"counts": self.counts, **asdict(self)}, indent=2)
 
     def __str__(self) -> str:
-        if not self.sites:
-            return "fx_fusion found no sites"
+        lines = self._sites_table() if self.sites or self.parted else ["fx_fusion found no sites"]
+        if self.breaks:
+            table = [("graph break", "cause"), *map(astuple, self.breaks)]
+            lines += ["", *aligned(table), f"sites that graph breaks part: {len(self.parted)}"]
+        return "\n".join(lines)
+
+    def _sites_table(self) -> list[str]:
+        lost = set(map(_identity, self.parted))
+        rows = [row for row in self.sites if row.fused or _identity(row) not in lost]
+        rows += self.parted
         table = [("module", "source", "kind", "shape", "count", "saved", "outcome")]
-        table += [_cells(row, count) for row, count in _folded(self.sites)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-        fused = sum(row.fused for row in self.sites)
-        in_place = sum(row.in_place for row in self.sites)
-        saved = _in_units(sum(row.bytes_saved for row in self.sites))
-        total = f"{fused} of {len(self.sites)} sites fused, {in_place} in place"
-        return "\n".join([*lines, f"{total}; {saved} less memory traffic than in eager mode"])
+        table += [_cells(row, count) for row, count in _folded(rows)]
+        fused = sum(row.fused for row in rows)
+        in_place = sum(row.in_place for row in rows)
+        saved = _in_units(sum(row.bytes_saved for row in rows))
+        total = f"{fused} of {len(rows)} sites fused, {in_place} in place"
+        return [*aligned(table), f"{total}; {saved} less memory traffic than in eager mode"]
 
     __repr__ = __str__
 
@@ -103,8 +129,40 @@ def rows_of(found: Site[Any] | Declined) -> list[Row]:
     ]
 
 
+def parted_rows(unbroken: Iterable[Row], broken: Iterable[Row]) -> list[Row]:
+    """The sites that only the model without its graph breaks has fused."""
+    spare, parted = Counter(_identity(row) for row in broken if row.fused), []
+    for row in (each for each in unbroken if each.fused):
+        spare[_identity(row)] -= 1
+        if spare[_identity(row)] < 0:
+            parted.append(replace(row.declined("a graph break parts it"), in_place=False))
+    return parted
+
+
+def break_at(stack_trace: str, reason: str) -> Break:
+    return Break(_source(stack_trace), reason)
+
+
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+
+
+def _identity(row: Row) -> tuple[str, str, str]:
+    return row.module, row.source, row.kind
+
+
 def place_of(node: Node) -> str:
     return f"{_module(node)} ({_source(node.meta.get('stack_trace'))})"
+
+
+def module_of(node: Node, within: str) -> str:
+    """For a graph that was traced from the module at the path `within`. The top is ""."""
+    return _joined(within, _module(node)).removeprefix(_TOP)
+
+
+def _joined(parent: str, child: str) -> str:
+    return _path(f"{parent}.{child.removeprefix(_TOP)}")
 
 
 def _dtype_name(node: Node) -> str:

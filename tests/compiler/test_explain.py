@@ -157,3 +157,61 @@ def test_wan_14b_on_the_meta_device(layers):
     rotated = [row for row in report.sites if row.kind == "norm_rope"]
     assert all(row.fused and row.shape == (1, 75600, 5120) for row in rotated), report
     assert rotated[0].module == "blocks.0.attn1.norm_q"
+
+
+class PartedBlock(Block):
+    def forward(self, x, condition, cos, sin):
+        q = self.norm_q(blocks.heads(self.out(x)))
+        torch._dynamo.graph_break()
+        return blocks.rope(q, cos, sin).flatten(2)
+
+
+def test_a_break_is_listed_with_the_sites_that_it_parts():
+    report = fx_fusion.explain(Stack(2, PartedBlock), *block_inputs())
+    assert report.counts["norm_rope"] == 0
+    assert [(row.module, row.kind, row.fused) for row in report.parted] == [
+        (f"blocks.{number}.norm_q", "norm_rope", False) for number in range(2)
+    ]
+    explicit, loop = report.breaks
+    line = inspect.getsourcelines(PartedBlock)[1] + 3
+    assert explicit.source == f"test_explain.py:{line}" and "graph_break" in explicit.reason
+    assert loop.source.startswith("blocks.py:") and "run eagerly" in loop.reason
+    assert "not fused: a graph break parts it" in str(report) and explicit.source in str(report)
+    data = json.loads(report.to_json())
+    assert data["breaks"][0] == vars(explicit) and len(data["parted"]) == 2
+
+
+def test_a_break_between_sites_parts_none():
+    report = fx_fusion.explain(BrokenBlock(), *block_inputs())
+    assert (len(report.breaks), report.parted) == (1, ())
+
+
+def test_it_says_so_if_the_graphs_cannot_be_joined(monkeypatch):
+    monkeypatch.setattr("fx_fusion._inductor.stitching.Stitcher.finish", lambda self: 1 / 0)
+    with pytest.warns(UserWarning, match="cannot tell which sites .*: division by zero"):
+        assert fx_fusion.explain(BrokenBlock(), *block_inputs()).breaks
+
+
+@pytest.mark.slow
+def test_a_group_offloaded_flux():
+    from zoo import ZOO
+
+    model, inputs = ZOO["flux"]("cpu", torch.bfloat16)
+    model.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    report = fx_fusion.explain(model, **inputs)
+    assert report.breaks[0].source.startswith("group_offloading.py:")
+    assert "torch.compiler.disable" in report.breaks[0].reason
+    kinds = [row.kind for row in report.parted]
+    assert (kinds.count("norm_rope"), kinds.count("linear_gelu")) == (6, 3), report
+
+
+@pytest.mark.slow
+def test_a_layerwise_cast_wan():
+    from zoo import ZOO
+
+    model, inputs = ZOO["wan"]("cpu", torch.bfloat16)
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
+    report = fx_fusion.explain(model, **inputs)
+    assert report.breaks[0].source.startswith("layerwise_casting.py:")
+    assert any(each.source.startswith("transformer_wan.py:") for each in report.breaks), report
+    assert ("blocks.0.ffn.net.0", "linear_gelu") in [(x.module, x.kind) for x in report.parted]

@@ -1,0 +1,57 @@
+"""What Dynamo and AOTAutograd know of the code that they trace."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph
+
+_IN_A_LOOP = "a break in this loop makes its function run eagerly, with any sites of its own"
+
+
+def has_a_backward(graph: Graph) -> bool:
+    """Whether `graph` is the forward half of a training graph."""
+    return any(node.name.startswith("primals_") for node in graph.find_nodes(op="placeholder"))
+
+
+def traced_modules() -> list[nn.Module]:
+    """Those that the frame now being compiled has touched. Empty, outside Dynamo."""
+    from torch._dynamo.symbolic_convert import tls
+
+    translator = getattr(tls, "current_tx", None)
+    touched = translator.output.side_effects.keepalive if translator else ()
+    return [each for each in touched if isinstance(each, nn.Module)]
+
+
+@contextlib.contextmanager
+def noting_breaks(note: Callable[[str, str], None]) -> Iterator[None]:
+    """Calls `note(stack_trace, cause)` at each graph break.
+
+    A backend does not hear of a break in a loop, or of one that has no op before it.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+
+    translator: Any = InstructionTranslatorBase
+    stock = translator.log_graph_break
+
+    def log_graph_break(self: Any, code_options: Any, reason: str, exc: Any) -> None:
+        stack = getattr(exc, "real_stack", None) or torch._guards.TracingContext.extract_stack()
+        cause = _cause(exc)
+        if "break in loop" in cause.lower():  # the same break again, as it hits the whole frame
+            stack, cause = stack[:1], _IN_A_LOOP
+        note("".join(traceback.format_list(stack)), cause)
+        stock(self, code_options, reason, exc)
+
+    translator.log_graph_break = log_graph_break
+    try:
+        yield
+    finally:
+        translator.log_graph_break = stock
+
+
+def _cause(error: Exception) -> str:
+    """Dynamo's own name for it, which its documentation lists."""
+    return str(getattr(error, "gb_type", None) or error).strip().partition("\n")[0]
