@@ -1,5 +1,6 @@
 """Skips what cannot run here, and keeps each run and each test apart from the others."""
 
+import copy
 import os
 import shutil
 import tempfile
@@ -45,3 +46,29 @@ def _fresh_torch():
 def whether_or_not_it_pays(monkeypatch):
     """Fuses all that is recognised, so that a test sees the values of each rewrite."""
     monkeypatch.setattr("fx_fusion._compiler.decide.why_slower", lambda *site: None)
+
+
+@pytest.fixture
+def without_codegen(monkeypatch):
+    """Inductor stops after our first pass, and the graph runs as traced. Gives our ops in each."""
+    from torch._inductor import compile_fx
+
+    from fx_fusion._compiler import passes
+    from fx_fusion._inductor import dry_run
+
+    stock, ops = compile_fx.compile_fx, []
+
+    def passes_only(module, inputs, config_patches=None, **options):
+        if "inner_compile" in options:  # the dry run itself
+            return stock(module, inputs, config_patches=config_patches, **options)
+
+        def note(graph):
+            names = (str(node.target).split(".") for node in graph.nodes)
+            ops.append([name[1] for name in names if name[0] == "fx_fusion" and name[1:]])
+
+        patches = config_patches | {passes.POST: note}
+        dry_run.run_passes_only(copy.deepcopy(module), inputs, patches)
+        return module
+
+    monkeypatch.setattr(compile_fx, "compile_fx", passes_only)
+    return ops

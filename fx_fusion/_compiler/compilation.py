@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fx_fusion._compiler import devices, passes, safety_net
+from fx_fusion._compiler import devices, gradients, passes, safety_net
 from fx_fusion._config import config, current_settings
 from fx_fusion._inductor import wrappers
 
@@ -21,7 +21,7 @@ def compile_fused(inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
     # The passes warn too, but do not run on a cache hit.
     devices.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
     return safety_net.first_ours(
-        lambda: stock(given | passes.hooks(settings, given)),
+        lambda: gradients.watched(stock, given | passes.hooks(settings, given), inputs),
         lambda: stock(given | passes.without_ours(given)),
     )
 

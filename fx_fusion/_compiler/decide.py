@@ -8,16 +8,16 @@ from fx_fusion._compiler import devices
 from fx_fusion._compiler.find import Findings, kept
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import Context, Fusion
-from fx_fusion._inductor import graphs
+from fx_fusion._inductor import graphs, tracing
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.sites.draft import Draft
 from fx_fusion.patterns.sites.site import Site
 
-_NEEDED_ELSEWHERE = (
-    "a value inside it is needed elsewhere; if that is the backward pass, "
-    "run inference under torch.no_grad()"
+NEEDED_BY_BACKWARD = (
+    "the backward pass needs a value inside it; run inference under torch.no_grad()"
 )
+_NEEDED_ELSEWHERE = "a value inside it is needed elsewhere"
 
 
 def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
@@ -62,11 +62,12 @@ def _has_streams(graph: Graph) -> bool:
 
 def _without_shared_work(graph: Graph, found: Findings) -> Findings:
     """Declines the sites whose work Inductor, or another site, would have to do as well."""
+    shared = NEEDED_BY_BACKWARD if tracing.has_a_backward(graph) else _NEEDED_ELSEWHERE
     while sites := [site for _, site in kept(found)]:
         leaves = {node: site.leaves for site in sites for node in site.replaced}
         needed = nodes.needed(graph, leaves)
         left = needed - leaves.keys()
-        reasons = {site: _NEEDED_ELSEWHERE for site in sites if site.core & left} or {
+        reasons = {site: shared for site in sites if site.core & left} or {
             site: "another site takes it in" for site in sites if needed.isdisjoint(site.replaced)
         }
         if not reasons:
