@@ -1,7 +1,6 @@
 """Where a real block's GPU time goes: matmul, attention, and the glue, which is all the rest."""
 
 import json
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks import measure, uses, variants, workloads
 from benchmarks.case import Row, Settings, Steps
+from fx_fusion._compare.clocks import KINDS, kind_of
 
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
@@ -30,17 +30,6 @@ BLOCKS = {
     "z_image": (workloads.Z_IMAGE, "layers.0"),
     "qwen3_8b": (workloads.QWEN3_8B, "layers.0"),
 }
-# The first match wins. Inductor names its kernels after their neighbours, attention included.
-# A matmul with a GELU epilogue is a matmul.
-KINDS = {
-    "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion"),
-    "attention": re.compile(r"flash|fmha|sdpa|attention", re.I),
-    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|^triton_tem", re.I),
-}
-
-
-def kind_of(kernel: str) -> str:
-    return next((kind for kind, pattern in KINDS.items() if pattern.search(kernel)), "glue")
 
 
 def target(use: str, name: str, card: str) -> float | None:

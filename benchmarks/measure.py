@@ -3,15 +3,20 @@
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
+
+from fx_fusion._compare.clocks import Kernel, profiled
+from fx_fusion._compare.clocks import any_ours as any_ours
+from fx_fusion._compare.clocks import host_us as host_us
+from fx_fusion._compare.clocks import peak_mib as peak_mib
+from fx_fusion._compare.clocks import seconds as seconds
+from fx_fusion._compare.clocks import synchronize as synchronize
 
 Timer = Callable[[], float]  # takes one sample
 MOST_COPIES = 128  # so the smallest inputs do stay in L2
@@ -19,40 +24,10 @@ FEWEST_CALLS = 8  # in a graph, to hide the gap between two replays
 CYCLES_IN_A_MICROSECOND = 2000  # or fewer, which only makes a wait longer
 
 
-class Kernel(NamedTuple):
-    us: float  # of all its launches in one call
-    launches: int
-    name: str
-
-
 def medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
     """Alternates the timers, because a card slows down as it warms."""
     samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}
-
-
-def synchronize(device: str) -> None:
-    if device == "cuda":
-        torch.cuda.synchronize()
-
-
-def seconds(run: Callable[[], Any], device: str) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    run()
-    synchronize(device)
-    return time.perf_counter() - start
-
-
-def host_us(run: Callable[[], Any], device: str, rounds: int) -> float:
-    """The least time to queue one call. Where it passes the GPU's time, the host sets the pace."""
-    samples = []
-    for _ in range(rounds):
-        synchronize(device)
-        start = time.perf_counter()
-        run()
-        samples.append(time.perf_counter() - start)
-    return 1e6 * min(samples)
 
 
 def interleaved(
@@ -123,37 +98,8 @@ def roof(device: str) -> tuple[Timer, int]:
 
 def kernels(run: Callable[[], Any], device: str, repeats: int = 1) -> list[Kernel]:
     """The kernels, copies and memsets of one call, the longest first."""
-    on_gpu = device == "cuda"
     run()
-    synchronize(device)
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
-        for _ in range(repeats):
-            run()
-        synchronize(device)
-    found = [
-        Kernel(round(us / repeats, 2), round(event.count / repeats), event.key)
-        for event in trace.key_averages()
-        if (us := event.device_time_total if on_gpu else event.self_cpu_time_total)
-    ]
-    return sorted(found, reverse=True)
-
-
-def any_ours(found: Sequence[Kernel]) -> bool:
-    # Not a search: Inductor may name a kernel of its own after a neighbouring op.
-    return any(kernel.name.startswith("fx_fusion") for kernel in found)
-
-
-def peak_mib(run: Callable[[], Any], device: str) -> float | None:
-    """What a call asks for at most, its results included.
-
-    The allocator may hand out up to 1 MiB more for a tensor, depending on what ran before.
-    """
-    if device != "cuda":
-        return None
-    resident = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    torch.cuda.reset_peak_memory_stats()
-    run()
-    return (torch.cuda.memory_stats()["requested_bytes.all.peak"] - resident) / 2**20
+    return profiled(run, device, repeats)
 
 
 def error(got: Any, want: Any) -> float:

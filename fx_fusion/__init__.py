@@ -1,4 +1,4 @@
-"""Fused QK norm + RoPE and AdaLN for unmodified models.
+"""Fused norms, RoPE, AdaLN, GELU and quantisers for unmodified models.
 
     torch.compile(model, backend="fx_fusion")
 
@@ -8,13 +8,14 @@ Importing this package defines the ops in `torch.ops.fx_fusion`, and changes no 
 import os as _os
 
 from fx_fusion import _config, ops
+from fx_fusion._compare.compare import compare
 from fx_fusion._compiler.compilation import join_plain_compile as _join_plain_compile
 from fx_fusion._compiler.explain import explain
 from fx_fusion._compiler.inplace import inplace_map, register_inplace
 from fx_fusion._compiler.passes import options
 from fx_fusion._config import config
 
-__all__ = ["config", "explain", "inplace_map", "ops", "options", "register_inplace"]
+__all__ = ["compare", "config", "explain", "inplace_map", "ops", "options", "register_inplace"]
 
 _config.on_enabled[:] = [_join_plain_compile]
 if _os.environ.get("FX_FUSION") == "1":

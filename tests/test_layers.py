@@ -29,6 +29,7 @@ LAYERS = {
     "_fusions": ["_forms", "patterns", "_inductor", "_runtime", "_library"],
     "_config": ["_fusions"],
     "_compiler": [*_BASE, "patterns", "_inductor", "_runtime", "_fusions", "_config"],
+    "_compare": ["_inductor", "_config", "_compiler"],
 }
 
 

@@ -38,16 +38,24 @@ def run_passes_only(module: GraphModule, inputs: Sequence[Any], options: Mapping
 
 def run_once(backend: Callable[..., Any], function: Callable[..., Any], *args: Any) -> None:
     """Runs `function` through `backend`, and leaves the user's own compiled code as it was."""
+    # The stance is for the parts that are compiled already.
+    with leaving_no_trace(), torch.compiler.set_stance(force_backend=backend):
+        compile_apart(function, backend)(*args)
+
+
+def compile_apart(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Where torch can, the result does not count towards the user's limit of recompiles."""
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     isolation: Any = {"isolate_recompiles": True} if can_isolate else {}
+    return torch.compile(function, backend=backend, **isolation)
+
+
+@contextlib.contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """Dynamo forgets the code that it compiles and the shapes that it sees in here."""
     flags = {"recompile_limit": 256, "automatic_dynamic_shapes": False, "error_on_recompile": False}
-    with (
-        _dropping_code(),
-        _forgetting_shapes(),
-        torch._dynamo.config.patch(flags),
-        torch.compiler.set_stance(force_backend=backend),  # for parts that are compiled already
-    ):
-        torch.compile(function, backend=backend, **isolation)(*args)
+    with _dropping_code(), _forgetting_shapes(), torch._dynamo.config.patch(flags):
+        yield
 
 
 @contextlib.contextmanager

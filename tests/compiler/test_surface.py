@@ -52,7 +52,15 @@ def _warn_anew():
 def test_the_public_names():
     public = {name for name in vars(fx_fusion) if not name.startswith("_")} - {"patterns", "csrc"}
     assert public == set(fx_fusion.__all__)
-    assert public == {"config", "explain", "inplace_map", "ops", "options", "register_inplace"}
+    assert public == {
+        "compare",
+        "config",
+        "explain",
+        "inplace_map",
+        "ops",
+        "options",
+        "register_inplace",
+    }
 
 
 def test_the_entry_point_needs_no_import():
