@@ -1,77 +1,57 @@
-"""Compiles one unmodified FLUX block, with random weights, and shows what fx_fusion made of it."""
+"""One unmodified FLUX block with random weights: what is fused in it, and what that gains."""
 
-import copy
-import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from diffusers.models.transformers.transformer_flux import FluxPosEmbed, FluxTransformerBlock
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 import fx_fusion
 
-HEAD = 128
-Inputs = dict[str, Any]
+HEAD, DTYPE = 128, torch.bfloat16
 
 
-def flux_block(heads: int, image: int, text: int, dtype: torch.dtype) -> tuple[Any, Inputs]:
+def flux_block(heads: int, image: int, text: int) -> tuple[nn.Module, dict[str, Any]]:
     width = heads * HEAD
-    block = FluxTransformerBlock(width, heads, HEAD).to(dtype).eval()
+    block = FluxTransformerBlock(width, heads, HEAD).to(DTYPE).eval()
     positions = torch.randint(64, (text + image, 3))
     return block, {
-        "hidden_states": torch.randn(1, image, width, dtype=dtype),
-        "encoder_hidden_states": torch.randn(1, text, width, dtype=dtype),
-        "temb": torch.randn(1, width, dtype=dtype),
+        "hidden_states": torch.randn(1, image, width, dtype=DTYPE),
+        "encoder_hidden_states": torch.randn(1, text, width, dtype=DTYPE),
+        "temb": torch.randn(1, width, dtype=DTYPE),
         "image_rotary_emb": FluxPosEmbed(10000, [16, 56, 56])(positions),
     }
 
 
-def error(got: tuple[torch.Tensor, ...], want: tuple[torch.Tensor, ...]) -> float:
-    ours, exact = torch.cat(got, dim=1).float(), torch.cat(want, dim=1)
-    return ((ours - exact).norm() / exact.norm()).item()
+def quantise_to_fp8(block: nn.Module) -> None:
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    def sees_tokens(module: nn.Module, name: str) -> bool:
+        return isinstance(module, nn.Linear) and "norm" not in name
+
+    fp8 = Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), kernel_preference=KernelPreference.TORCH, set_inductor_config=False
+    )
+    quantize_(block, fp8, filter_fn=sees_tokens)
 
 
-def microseconds(run: Callable[..., Any], inputs: Inputs, calls: int = 10) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    run(**inputs)  # keeps the card busy while the timed calls are queued
-    start.record()
-    for _ in range(calls):
-        run(**inputs)
-    end.record()
-    end.synchronize()
-    return 1e3 * start.elapsed_time(end) / calls
+@torch.no_grad()
+def main() -> None:
+    torch.manual_seed(0)
+    on_gpu = torch.cuda.is_available()
+    with torch.device("cuda" if on_gpu else "cpu"):
+        # On a GPU, the sizes of a 1024 × 1024 image.
+        block, inputs = flux_block(24, 4096, 512) if on_gpu else flux_block(2, 64, 16)
+    print(fx_fusion.explain(block, **inputs))
 
-
-def time_on_the_gpu() -> None:
-    with torch.device("cuda"):
-        block, inputs = flux_block(heads=24, image=4096, text=512, dtype=torch.bfloat16)
-    print(fx_fusion.explain(block, **inputs), end="\n\n")
-
-    exact = copy.deepcopy(block).float()(**tree_map_only(torch.Tensor, torch.Tensor.float, inputs))
-    runs = {name: torch.compile(block, backend=name) for name in ("inductor", "fx_fusion")}
-    errors = {name: error(run(**inputs), exact) for name, run in runs.items()}
-    # The two take turns, because a card slows down as it warms.
-    rounds = [{name: microseconds(run, inputs) for name, run in runs.items()} for _ in range(15)]
-    print(f"One block at 1024 × 1024 on {torch.cuda.get_device_name()}:")
-    for name in runs:
-        time = statistics.median(each[name] for each in rounds)
-        print(f"  {name:10}{time:6.0f} µs, error against float32 {errors[name]:.2e}")
-
-
-def check_on_the_cpu() -> None:
-    block, inputs = flux_block(heads=2, image=64, text=16, dtype=torch.float32)
-    print(fx_fusion.explain(block, **inputs), end="\n\n")
-
-    with fx_fusion.config.patch(devices=("cpu",)):
-        got = torch.compile(block, backend="fx_fusion")(**inputs)
-    want = block(**inputs)
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-    print("There is no GPU here, so no kernel ran and nothing was timed.")
-    print(f"On the reference ops the rewritten graph matches eager, to {error(got, want):.1e}.")
+    print("\nIn bf16:")
+    fx_fusion.compare(block, **inputs)
+    if on_gpu and torch.cuda.get_device_capability() >= (8, 9):
+        print("\nIn FP8, with a scale for each row:")
+        quantise_to_fp8(block)
+        fx_fusion.compare(block, **inputs)
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    with torch.no_grad():
-        time_on_the_gpu() if torch.cuda.is_available() else check_on_the_cpu()
+    main()
