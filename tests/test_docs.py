@@ -1,0 +1,186 @@
+"""The snippets of the README and the recipes, as they are written, on tiny real models."""
+
+import contextlib
+import os
+import re
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import diffusers
+import pytest
+import torch
+import transformers
+from harness import everywhere, ops_called
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
+from zoo import TEXT, TEXT_DIM, ZOO
+
+CHECKOUT = Path(__file__).parent.parent
+README = (CHECKOUT / "README.md").read_text()
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def snippets(text, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+_, *SECTIONS = (CHECKOUT / "docs/recipes.md").read_text().split("\n## ")
+RECIPES = {section.partition("\n")[0]: snippets(section) for section in SECTIONS}
+
+
+def run(snippet, **names):
+    names |= {"torch": torch, "device": DEVICE, "__name__": __name__}
+    exec(snippet, names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def _leave_nothing_set():
+    with everywhere(enabled=False), mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture
+def pipe():
+    """The text encoders are left out."""
+    transformer, _ = ZOO["flux"](DEVICE, torch.bfloat16)
+    vae = diffusers.AutoencoderKL(block_out_channels=(32,), shift_factor=0.0).bfloat16()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe = diffusers.FluxPipeline(scheduler, vae.to(DEVICE), None, None, None, None, transformer)
+    shapes = (1, TEXT + 25, TEXT_DIM), (1, 16), (TEXT + 25, 3)
+    text = [torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) for shape in shapes]
+    pipe.encode_prompt, pipe.default_sample_size = lambda **_: text, 16
+    return pipe
+
+
+@pytest.fixture
+def llm():
+    model, inputs = ZOO["qwen3"](DEVICE, torch.float32)
+    return {"model": model, "inputs": inputs}
+
+
+def assert_each_block_is_one_fused_graph(graphs):
+    fused = [set(ops) for ops in graphs if ops]
+    assert len(fused) == 2 and all({"adaln", "norm_rope", "linear_gelu"} <= ops for ops in fused)
+
+
+def test_every_recipe_and_command_has_a_test():
+    tests = "".join(name for name in globals() if name.startswith("test_"))
+    assert [name for name in RECIPES if name.lower().replace(" ", "_") not in tests] == []
+    (commands,) = snippets(README, "sh")
+    assert [line.partition("#")[0].strip() for line in commands.splitlines()] == [
+        "pip install .",  # test_wheel.py
+        "python -m fx_fusion doctor",  # test_doctor.py
+        "examples/run",
+        "tests/run",
+    ]
+
+
+def test_the_readme(llm, without_codegen, capsys):
+    compile_it, look_at_it = snippets(README)
+    names = run(compile_it, **llm)
+    assert "norm_rope" in without_codegen[0]
+    run(look_at_it, **names)
+    printed = capsys.readouterr().out
+    assert "distance from eager" in printed and "sites fused" in printed
+
+
+@pytest.mark.slow
+def test_the_example(without_codegen, capsys):
+    script = (CHECKOUT / "examples/run").read_text().split()[-1]
+    runpy.run_path(str(CHECKOUT / script), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "bfloat16" in printed and "not fused" not in printed
+    assert ("time, ms" if DEVICE == "cuda" else "Nothing was timed") in printed
+
+
+@pytest.mark.slow
+def test_a_diffusers_pipeline(pipe, without_codegen, monkeypatch):
+    monkeypatch.setattr(diffusers.FluxPipeline, "from_pretrained", lambda *_, **__: pipe)
+    assert run(*RECIPES["A diffusers pipeline"], pipe=pipe)["image"].size == (16, 16)
+    assert_each_block_is_one_fused_graph(without_codegen)
+
+
+@pytest.mark.slow
+def test_fp8(pipe, without_codegen, monkeypatch):
+    if DEVICE == "cpu":  # which torchao refuses, and which has no matmul for it
+        monkeypatch.setattr("torchao.quantization.quant_api._check_hardware_support", lambda _: 0)
+    run(*RECIPES["FP8"], pipe=pipe)
+    with contextlib.suppress(*[RuntimeError] * (DEVICE == "cpu")):
+        pipe("", num_inference_steps=1)
+    assert "activation" in without_codegen[0]
+
+
+@pytest.mark.slow
+def test_loras(pipe, without_codegen):
+    name = "transformer_blocks.0.ff.net.0.proj"
+    before = pipe.transformer.get_submodule(name).weight.clone()
+    shapes = {"A": (4, before.shape[1]), "B": (before.shape[0], 4)}
+    lora = {f"transformer.{name}.lora_{k}.weight": torch.randn(v) / 8 for k, v in shapes.items()}
+    run(*RECIPES["LoRAs"], pipe=pipe, lora=lora)
+    pipe("", num_inference_steps=1)
+    assert not pipe.transformer.get_submodule(name).weight.equal(before)
+    assert_each_block_is_one_fused_graph(without_codegen)
+
+
+@pytest.mark.slow
+def test_offloading(pipe, without_codegen):
+    run(*RECIPES["Offloading"], pipe=pipe)
+    pipe("", num_inference_steps=1)
+    assert_each_block_is_one_fused_graph(without_codegen)
+
+
+@pytest.mark.slow
+def test_layerwise_casting(pipe, without_codegen):
+    run(*RECIPES["Layerwise casting"], pipe=pipe)
+    pipe("", num_inference_steps=1)
+    assert torch.float8_e4m3fn in {each.dtype for each in pipe.transformer.parameters()}
+    assert_each_block_is_one_fused_graph(without_codegen)
+
+
+@pytest.mark.slow
+def test_cuda_graphs(llm, request):
+    if DEVICE == "cpu":
+        request.getfixturevalue("without_codegen")
+    want = llm["model"](**llm["inputs"])[0]
+    got = run(*RECIPES["CUDA graphs"], **llm)["output"]
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_saving_a_compiled_model(llm, tmp_path):
+    for hits, snippet in enumerate(RECIPES["Saving a compiled model"]):
+        torch._dynamo.reset()
+        counters.clear()
+        with fresh_cache():
+            run(snippet, **llm, path=tmp_path / "artifacts")
+            assert counters["inductor"]["fxgraph_cache_hit"] == hits
+            with torch.no_grad():
+                compiled = torch.compile(llm["model"], backend="fx_fusion")
+                assert ops_called(lambda model: model(**llm["inputs"]), compiled)
+
+
+@pytest.fixture
+def _fresh_accelerate():
+    from accelerate.state import AcceleratorState
+
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_accelerate(llm, without_codegen):
+    run(*RECIPES["accelerate"], **llm)
+    assert "norm_rope" in without_codegen[0]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_fresh_accelerate")
+def test_trainer(llm, without_codegen, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(llm["model"].config)
+    dataset = [{"input_ids": ids.cpu(), "labels": ids.cpu()} for ids in llm["inputs"]["input_ids"]]
+    names = run(*RECIPES["Trainer"], model=model, dataset=dataset, path=str(tmp_path))
+    assert names["metrics"]["eval_loss"] > 0
+    assert "norm_rope" in without_codegen[0]
