@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 
 import diffusers
 import peft
@@ -94,6 +95,4 @@ def test_a_pipeline_loads_swaps_scales_and_disables_adapters(device, caplog):
     for (want, _), (_, most), (got, compiles) in zip(eager, stock, ours, strict=True):
         assert relative_error(got, want) < 1e-4
         assert compiles <= most
-    assert (
-        min(relative_error(a, b) for (a, _), (b, _) in zip(eager, eager[1:], strict=False)) > 1e-3
-    )
+    assert min(relative_error(a, b) for (a, _), (b, _) in pairwise(eager)) > 1e-3
