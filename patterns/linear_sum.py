@@ -4,8 +4,8 @@ Before                                  After
     base = addmm(bias, x, weight)           low = x @ down
     out = base + (x @ down @ up) * s        out = linear_sum(bias, [low, x], [up, weight], [s, 1])
 
-A base that is no plain matmul, such as one in fp8, is the addend, and is added to in place. If it
-ends in elementwise ops, only `s` goes into the matmul, and a kernel's source can take the sum.
+An fp8 matmul is the addend, and is added to in place. Beside any other base, only `s` goes into the
+adapter's matmul, and a kernel's source can take the sum.
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fx_fusion.patterns.algebra.views import View, is_row_major
+from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
@@ -118,10 +118,8 @@ def _base(node: Node, root: Node, shape: tuple[Any, Any]) -> Linear[View] | None
         return None
     if (linear := linear_at(node) or _with_bias_apart(node)) is not None:
         return linear if _shape(linear.products[0]) == shape else None
-    is_fresh = op(node) is aten._scaled_mm or nodes.namespace(node) not in ("", "aten", "prims")
-    if not is_fresh or nodes.is_view(node) or nodes.is_collective(node) or not is_row_major(node):
-        return None
-    return Linear(View(node, ((aten.reshape.default, (shape,)),), shape), ())
+    is_fp8 = node.target is aten._scaled_mm.default and nodes.shape(node) == shape
+    return Linear(View.whole(node), ()) if is_fp8 else None
 
 
 def _with_bias_apart(add: Node) -> Linear[View] | None:

@@ -66,6 +66,8 @@ def residual_at(
     terms = expansion.terms(total)
     if len(terms) != 2 or not all(term.atoms for term in terms):
         raise Unproved("it is no sum of two tensors or products")
+    if any(len(term.atoms) == 1 and nodes.is_adapter(term.atoms[0].node) for term in terms):
+        raise Unproved("the sum is a layer and its adapter, which a source reads")
     # The branch is the gated term, or else the later one: a matmul's output, which may be reused.
     base, branch = sorted(terms, key=lambda t: (len(t.atoms), _branch_likeness(t.atoms[0], ())))
     if len(base.atoms) != 1 or len(branch.atoms) > 1 + _MOST_GATES:
@@ -156,7 +158,7 @@ def is_better_recomputed(
     parts = [match.x, match.residual.base, *(each.branch for each in match.residual.earlier)]
     sourced = [source_at(each, operands) for each in parts if views.extent(each) == count]
     read = [x for x, _ in sourced]
-    read += [x for _, source in sourced for x in tensors_of(source) if nodes.is_linear_sum(x.node)]
+    read += [x for _, source in sourced for x in tensors_of(source) if nodes.is_adapter(x.node)]
     again = sum(nodes.dtype(each.node).itemsize for each in read)
     return again < 2 * dtype.itemsize or (again == 2 * dtype.itemsize and dtype != torch.float32)
 

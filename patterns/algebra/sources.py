@@ -34,7 +34,9 @@ def source_at(x: Element, operands: Operands) -> tuple[Element, Source[Element] 
 def _scaled(x: Element, operands: Operands) -> tuple[Element, Source[Element]]:
     count = nodes.numel(follow(x).end.node)
     terms = Expansion(lambda node: nodes.numel(node) == count).terms(x)
-    adapters = [term for term in terms if len(term.atoms) == 1 and _is_adapter(*term.atoms)]
+    adapters = [
+        term for term in terms if len(term.atoms) == 1 and nodes.is_adapter(term.atoms[0].node)
+    ]
     own = [term for term in terms if term not in adapters]
     if not 1 <= len(own) <= 2 or not all(term.atoms for term in own):
         raise Unproved("it is no product, with at most a bias")
@@ -42,7 +44,7 @@ def _scaled(x: Element, operands: Operands) -> tuple[Element, Source[Element]]:
     first, *biases = sorted(terms, key=lambda term: whole not in term.atoms)
     scales = first.without(whole)
     small = [atom for term in (scales, *biases) for atom in term.atoms]
-    others = [atom for atom in small if atom in scales.atoms or not _is_adapter(atom)]
+    others = [atom for atom in small if atom in scales.atoms or not nodes.is_adapter(atom.node)]
     if whole.inverse or whole.trail.end.sign != 1 or whole.element.index.axes != x.index.axes:
         raise Unproved("it does not read one tensor of its own size as it is")
     if len(scales.atoms) > _MOST_SCALES or any(map(_is_like(whole), others)):
@@ -63,12 +65,6 @@ def _scaled(x: Element, operands: Operands) -> tuple[Element, Source[Element]]:
         raise Unproved("it is only a cast")
     factors = tuple(operands.coefficient(atom.trail.steps[0].element) for atom in scales.atoms)
     return stored, Source(factors, operands.sum_of(biases))
-
-
-def _is_adapter(atom: Atom) -> bool:
-    return (
-        nodes.is_linear_sum(atom.node) and atom.node.args[0] is None and len(atom.node.args[1]) == 1
-    )
 
 
 def _stored(atom: Atom, operands: Operands) -> Element:

@@ -120,6 +120,12 @@ def is_linear_sum(node: Node) -> bool:
     return namespace(node) == "fx_fusion" and op(node).__name__ == "linear_sum"
 
 
+def is_adapter(node: Node) -> bool:
+    """Whether the node is such a sum of one adapter alone, without its base."""
+    arguments: Any = node.args
+    return is_linear_sum(node) and arguments[0] is None and len(arguments[1]) == 1
+
+
 def is_elementwise(node: Node) -> bool:
     """Whether Inductor could compute the node inside a neighbour's kernel."""
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())

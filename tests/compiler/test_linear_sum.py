@@ -39,12 +39,11 @@ def lora(x, weight, bias, down, up, scale=0.5):
     return F.linear(x, weight, bias) + low(x, down, up) * scale
 
 
-@torch.library.custom_op("test_linear_sum::packed_linear", mutates_args=())
-def packed_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return F.linear(x, weight)
+def fp8_linear(x, weight):
+    x, weight = (each.flatten(0, -2).to(torch.float8_e4m3fn) for each in (x, weight))
+    one = torch.ones((), device=x.device)
+    return torch._scaled_mm(x, weight.T, one, one, out_dtype=torch.float32)
 
-
-packed_linear.register_fake(lambda x, weight: F.linear(x, weight))
 
 WHOLE = {
     "plain": lora,
@@ -55,7 +54,7 @@ WHOLE = {
     "tensor scale": lambda x, w, b, d, u: lora(x, w, b, d, u, b[0]),
     "two adapters": lambda x, w, b, d, u: lora(x, w, b, d, u) + low(x, w[:4], w[:, :4]) * 2,
     "bias apart": lambda x, w, b, d, u: x @ w.T + b + low(x, d, u),
-    "opaque base": lambda x, w, b, d, u: packed_linear(x, w) + low(x, d, u) * 0.5,
+    "fp8 base": lambda x, w, b, d, u: fp8_linear(x, w).view_as(x) + low(x, d, u) * 0.5,
 }
 
 
@@ -125,22 +124,26 @@ def test_the_generated_code_is_three_matmuls_and_follows_new_weights(device):
         weights[3].normal_()
 
 
-def test_an_opaque_base_is_added_to_in_place(device):
-    compiled = check(WHOLE["opaque base"], new(2, 5, WIDTH, device=device), *layer(device=device))
+def test_an_fp8_base_is_added_to_in_place(device):
+    compiled = check(WHOLE["fp8 base"], new(2, 8, WIDTH, device=device), *layer(device=device))
     assert compiled.ops == ["linear_sum_"]
-    assert "kernel" not in steps(compiled)
 
 
-def test_the_joined_values_are_no_copy(device):
+@pytest.mark.parametrize("kind", ["adapted", "fp8"])
+def test_the_joined_values_are_no_copy(device, kind):
+    def values(x, weights):
+        return lora(x, *weights) if kind == "adapted" else fp8_linear(x, weights[0]).view_as(x)
+
     def model(text, image, first, second):
-        v = torch.cat([lora(text, *first), lora(image, *second)], 1)
+        v = torch.cat([values(text, first), values(image, second)], 1)
         v = v.unflatten(-1, (2, -1)).transpose(1, 2)
         return F.scaled_dot_product_attention(v, v, v)
 
-    text, image = (new(1, tokens, WIDTH, device=device) for tokens in (8, 24))
-    compiled = check(model, text, image, layer(device=device), layer(device=device))
-    assert compiled.ops == ["linear_sum", "linear_sum"]
-    assert "kernel" not in steps(compiled)
+    text, image = (new(1, tokens, WIDTH, device=device) for tokens in (16, 32))
+    done = steps(check(model, text, image, layer(device=device), layer(device=device)))
+    last_matmul = "linear_sum" if kind == "adapted" else "_scaled_mm"
+    assert done.count(last_matmul) == 2
+    assert done[done.index("attention") - 1] == last_matmul
 
 
 def gelu_and_cat(x, first, second):
