@@ -48,7 +48,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
         return run
 
-    with tracing.noting_breaks(lambda *found: breaks.append(break_at(*found))):
+    with tracing.noting_breaks(lambda _, *found: breaks.append(break_at(*found))):
         dry_run.run_once(backend, _call, model, args, kwargs)
     parted = _parted(stitcher, rows) if breaks else []
     return Report(tuple(rows), tuple(dict.fromkeys(breaks)), tuple(parted))

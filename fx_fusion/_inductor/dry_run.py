@@ -10,6 +10,8 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule
 
+from fx_fusion._inductor import tracing
+
 
 class _PassesDone(BaseException):
     """Leaves `compile_fx`, which would wrap an ordinary exception, before it generates code."""
@@ -66,8 +68,14 @@ def _dropping_code() -> Iterator[None]:
     frames: Any = torch._C._dynamo.eval_frame
     entries = getattr(frames, "_get_total_cache_entry_count", frames._debug_get_cache_entry_list)
     ours_alone: list[CodeType] = []
+
+    def note(code: CodeType, *_: Any) -> None:
+        if not entries(code):
+            ours_alone.append(code)
+
     try:
-        with register_bytecode_hook(lambda c, _: None if entries(c) else ours_alone.append(c)):
+        # A graph break can leave no code but a mark, by which Dynamo skips the function for good.
+        with register_bytecode_hook(note), tracing.noting_breaks(note):
             yield
     finally:
         for code in ours_alone:

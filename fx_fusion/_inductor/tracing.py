@@ -3,6 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ def traced_modules() -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def noting_breaks(note: Callable[[str, str], None]) -> Iterator[None]:
-    """Calls `note(stack_trace, cause)` at each graph break.
+def noting_breaks(note: Callable[[CodeType, str, str], None]) -> Iterator[None]:
+    """Calls `note(code, stack_trace, cause)` at each graph break in the compilation of `code`.
 
     A backend does not hear of a break in a loop, or of one that has no op before it.
     """
@@ -42,7 +43,7 @@ def noting_breaks(note: Callable[[str, str], None]) -> Iterator[None]:
         cause = _cause(exc)
         if "break in loop" in cause.lower():  # the same break again, as it hits the whole frame
             stack, cause = stack[:1], _IN_A_LOOP
-        note("".join(traceback.format_list(stack)), cause)
+        note(self.output.root_tx.f_code, "".join(traceback.format_list(stack)), cause)
         stock(self, code_options, reason, exc)
 
     translator.log_graph_break = log_graph_break

@@ -179,6 +179,7 @@ def test_a_break_is_listed_with_the_sites_that_it_parts():
     assert "not fused: a graph break parts it" in str(report) and explicit.source in str(report)
     data = json.loads(report.to_json())
     assert data["breaks"][0] == vars(explicit) and len(data["parted"]) == 2
+    assert fx_fusion.explain(Stack(2, PartedBlock), *block_inputs()) == report
 
 
 def test_a_break_between_sites_parts_none():
