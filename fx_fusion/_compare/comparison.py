@@ -70,10 +70,10 @@ class Comparison:
 
 def _figures(column: Column) -> dict[str, float | None]:
     figures: dict[str, float | None] = dict.fromkeys(_LINES)
-    figures |= {"compile_s": column.compile_s, "from_eager": column.from_eager}
+    figures["from_eager"] = column.from_eager
     if timing := column.timing:
         low, median, high = statistics.quantiles(timing.samples_ms)
-        figures |= {"time_ms": median, "spread_ms": (high - low) / 2}
+        figures |= {"time_ms": median, "spread_ms": (high - low) / 2, "compile_s": column.compile_s}
         figures |= {"host_ms": timing.host_ms, "peak_mib": timing.peak_mib}
         for kind in clocks.KINDS if timing.kernels else ():
             micros = (each.us for each in timing.kernels if clocks.kind_of(each.name) == kind)

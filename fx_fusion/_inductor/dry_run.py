@@ -69,7 +69,7 @@ def _dropping_code() -> Iterator[None]:
     entries = getattr(frames, "_get_total_cache_entry_count", frames._debug_get_cache_entry_list)
     ours_alone: list[CodeType] = []
 
-    def note(code: CodeType, *_: Any) -> None:
+    def note(code: CodeType, *_: Any, **__: Any) -> None:
         if not entries(code):
             ours_alone.append(code)
 
