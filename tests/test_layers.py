@@ -21,7 +21,8 @@ LAYERS = {
     "patterns.algebra": _PATTERNS[:2],
     "patterns.sites": _PATTERNS[:3],
     "patterns.norm": _PATTERNS[:4],
-    "patterns": _PATTERNS,  # and so no fusion's pattern imports another's
+    "patterns.linear": _PATTERNS[:3],
+    "patterns": [*_PATTERNS, "patterns.linear"],  # and so no fusion's pattern imports another's
     "_runtime": _BASE,
     "_library": [*_BASE, "_runtime"],
     "ops": [*_BASE, "_library"],
