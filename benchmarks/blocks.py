@@ -15,7 +15,7 @@ from fx_fusion._compare.clocks import KINDS, kind_of
 
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
-HOST_TURNS = 20
+HOST_TURNS, HOST_CALLS = 25, 4
 # Inductor's glue ÷ ours, by use, block and card.
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 BLOCKS = {
@@ -86,7 +86,8 @@ def steps(name: str, settings: Settings) -> Steps:
 
     runs = variants.warmed_up(runs, rows)
     turns = 1 if settings.tiny else HOST_TURNS
-    host = {each: measure.host_us(run, device, turns) for each, run in runs.items()}
+    timers = {each: partial(measure.host_us, run, device, HOST_CALLS) for each, run in runs.items()}
+    host = measure.medians(timers, turns)
     totals = measure.interleaved(runs, device, TURNS, 2 * max(host.values(), default=0))
     rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(ROUNDS)]
     results = {}

@@ -74,7 +74,7 @@ def test_a_quantised_site_is_large_and_near_its_reference(name):
     assert 0.004 < measure.error(quantised.dequantised(site.fn(*inputs)), want) < 2**-5
 
 
-@pytest.mark.parametrize("use", uses.USES[1:])
+@pytest.mark.parametrize("use", ["fp8_row", "fp8_tensor", "int8", "int8_weights"])
 def test_a_use_quantises_the_layers_that_see_tokens(use):
     pytest.importorskip("torchao")
     block = torch.nn.ModuleList(torch.nn.Linear(32, 32, dtype=torch.bfloat16) for _ in range(2))

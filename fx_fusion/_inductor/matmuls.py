@@ -51,7 +51,7 @@ def lower(op: OpOverload, *args: Any) -> Any:
 def lower_joined_rows(parts: Sequence[Any]) -> Any:
     """Inductor has a matmul write into a concatenation only if its layout is still open."""
     for part in parts:
-        matmul = getattr(part.data, "data", None)
+        matmul: Any = getattr(part.data, "data", None)
         is_fresh = isinstance(matmul, ir.ExternKernelOut) and type(matmul.layout) is ir.FixedLayout
         if is_fresh and matmul.get_name() not in V.graph.mutated_buffers:
             matmul.layout = ir.FlexibleLayout(part.get_device(), part.get_dtype(), part.get_size())

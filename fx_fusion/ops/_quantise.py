@@ -1,6 +1,6 @@
 """An activation and its quantiser as a plain function."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -71,7 +71,7 @@ def plain_sink(
 ) -> Sink[Name]:
     """The quantiser that `quantise` describes."""
     check_dtype(argument, dtype, CODE_DTYPES)
-    steps = (
+    steps: tuple[Operation[Any], ...] = (
         ()
         if given
         else (Operation("at_least", _LEAST_MAXIMUM), Operation("over", range_of(dtype)[1]))

@@ -34,8 +34,9 @@ _Found = Site[Activation[View]] | Declined
 def offer_drains(scan: Scan) -> None:
     """Offers each under its value, and under what that is a rounding of."""
     for drain in scan.once(find_drains):
-        for step in in_place(Step(Element.whole(drain.value))) if isinstance(drain, Drain) else ():
-            scan.drains.setdefault(step.node, drain)
+        if isinstance(drain, Drain):
+            for step in in_place(Step(Element.whole(drain.value))):
+                scan.drains.setdefault(step.node, drain)
 
 
 def find_activations(scan: Scan) -> Iterator[_Found]:
