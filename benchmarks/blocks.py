@@ -15,7 +15,7 @@ from fx_fusion._compare.clocks import KINDS, kind_of
 
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
-HOST_TURNS, HOST_CALLS = 25, 4
+HOST_TURNS, HOST_CALLS = 15, 3
 # Inductor's glue ÷ ours, by use, block and card.
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 BLOCKS = {

@@ -110,8 +110,8 @@ struct Packed {
         *at = char(words[i / 4] >> (i % 4 * 8));
       } else if constexpr (kWidth == 2) {
         *reinterpret_cast<u16*>(at) = u16(words[i / 2] >> (i % 2 * 16));
-      } else if constexpr (kWidth == 16 && kRole == Role::streamed) {
-        store_once(at, words + 4 * i);
+      } else if constexpr (kWidth >= 8 && kRole == Role::streamed) {
+        store_once<kWidth>(at, words + i * (kWidth / 4));
       } else {
         Access<kWidth> access;
 #pragma unroll

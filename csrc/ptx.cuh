@@ -117,11 +117,16 @@ __device__ __forceinline__ void load_once(const void* from, u32* words) {
                : "l"(from));
 }
 
-// Writes 16 bytes that L2 should evict first.
+// Writes 8 or 16 bytes that L2 should evict first.
+template <int kBytes>
 __device__ __forceinline__ void store_once(void* to, const u32* words) {
-  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  if constexpr (kBytes == 8) {
+    asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" : : "l"(to), "r"(words[0]), "r"(words[1]));
+  } else {
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
 }
 
 // The launch may begin while the kernel before it still runs.

@@ -13,6 +13,7 @@ template <class Tile, class T, int kStart = 0>
 struct Rounded {
   static_assert(Tile::kItems == 1 && Tile::kHalf == 0);
   static constexpr int kVector = Tile::kVector, kChunks = Tile::kChunks;
+  static constexpr Role kAccess = Tile::kAccess;
 
   Tile tile;
   Packed<T, kVector> at[kChunks];  // zero past the end of the row
@@ -96,7 +97,6 @@ struct Codes {
     }
   }
 
-  // Codes get no streaming hint, as a matmul is about to read them.
   template <class Part, class Scaled>
   static __device__ __forceinline__ void store_part(const Row& row, const Part& part,
                                                     Scaled scaled) {
@@ -107,7 +107,7 @@ struct Codes {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = scaled(part.at[chunk][i], chunk, given[i]);
       const auto codes = Cast::template apply<typename Out::Type>(values, row);
-      Out::template store<N, Role::activation>(row, column, codes);
+      Out::template store<N, Part::kAccess>(row, column, codes);
     });
   }
 };

@@ -112,7 +112,7 @@ def _tiling(form: Activation[Strided]) -> Tiling:
     vector = vector_for_group(math.gcd(_VECTOR_BYTES // itemsize, group, *widths), group)
     has_gate = any(piece.other for piece in form.pieces)
     counts, most_lanes = _FOR_32_BITS if itemsize > 2 else _FOR_GATES if has_gate else _FOR_16_BITS
-    # Beside codes, which get no streaming hint, one on the loads costs 4% of the bandwidth.
+    # Without streaming hints a quantiser is as fast, or with groups or a gate faster.
     choices = [Work(sizes, width, vector, n, 1, streams=not form.sink, group=group) for n in counts]
     tilings = [tile([work])[0] for work in choices]
 

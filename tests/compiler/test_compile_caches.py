@@ -63,7 +63,7 @@ def test_a_second_process_misses_after_an_edit(tmp_path):
 def test_every_source_file_is_part_of_the_key(tmp_path, monkeypatch):
     package = tmp_path / "fx_fusion"
     shutil.copytree(Path(fx_fusion.__file__).parent, package)
-    monkeypatch.setattr(_sources, "__file__", str(package / "_sources.py"))
+    monkeypatch.setattr(_sources, "_PACKAGE", package)
     keys = [_sources.digest.__wrapped__()]
     assert keys == [_sources.digest()]
     for file in (*package.rglob("*.py"), *package.rglob("*.cuh")):

@@ -208,18 +208,17 @@ def test_an_op_that_is_to_stay_out_of_cuda_graphs_stays_an_op(device):
 def cache_hits(device):
     torch.manual_seed(0)
     counters.clear()
-    # An earlier test's calls of `ops` are noted there, and would change the key.
-    with directly(device), torch._inductor.config.patch(unsafe_marked_cacheable_functions={}):
+    with directly(device):
         compiled = check(Block(eps=1e-3).to(device), *block_inputs(device))
     assert len(launches(compiled)) == 3
     return counters["inductor"]["fxgraph_cache_hit"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", DEVICES)
 def test_a_warm_cache_in_a_new_process(where):
-    assert cache_hits(where) == 0
     script = "import sys, test_direct_launch as t; print(t.cache_hits(sys.argv[1]))"
-    assert run_python(script, where).split()[-1] == "1"
+    assert [run_python(script, where).split()[-1] for _ in range(2)] == ["0", "1"]
 
 
 def test_the_generated_module_imports_what_it_needs(device, tmp_path):

@@ -100,8 +100,13 @@ inline void load_now(const void* from, u32* words) {
 
 inline void load_once(const void* from, u32* words) { load_now(from, words); }
 
+template <int kBytes>
 inline void store_once(void* to, const u32* words) {
-  *static_cast<Vector*>(to) = {words[0], words[1], words[2], words[3]};
+  if constexpr (kBytes == 8) {
+    *static_cast<unsigned long*>(to) = words[0] | static_cast<unsigned long>(words[1]) << 32;
+  } else {
+    *static_cast<Vector*>(to) = {words[0], words[1], words[2], words[3]};
+  }
 }
 
 }  // namespace fx_fusion
