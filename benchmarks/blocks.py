@@ -16,6 +16,7 @@ from fx_fusion._compare.clocks import KINDS, kind_of
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
 HOST_TURNS, HOST_CALLS = 15, 3
+SLOW_SECONDS = 0.1  # Inductor's int8 weight-only matmul takes that long, and gets fewer turns
 # Inductor's glue ÷ ours, by use, block and card.
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 BLOCKS = {
@@ -85,15 +86,19 @@ def steps(name: str, settings: Settings) -> Steps:
     yield None
 
     runs = variants.warmed_up(runs, rows)
-    turns = 1 if settings.tiny else HOST_TURNS
+    is_slow = any(measure.seconds(run, device) > SLOW_SECONDS for run in runs.values())
+    turns = 1 if settings.tiny or is_slow else HOST_TURNS
     timers = {each: partial(measure.host_us, run, device, HOST_CALLS) for each, run in runs.items()}
     host = measure.medians(timers, turns)
-    totals = measure.interleaved(runs, device, TURNS, 2 * max(host.values(), default=0))
-    rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(ROUNDS)]
+    totals = measure.interleaved(
+        runs, device, 3 if is_slow else TURNS, 2 * max(host.values(), default=0)
+    )
+    count = 1 if is_slow else ROUNDS
+    rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(count)]
     results = {}
     for variant, run in runs.items():
         samples = sorted((each[variant] for each in rounds), key=lambda row: row["glue_us"])
-        rows[variant].update(samples[ROUNDS // 2], total_us=totals[variant], host_us=host[variant])
+        rows[variant].update(samples[count // 2], total_us=totals[variant], host_us=host[variant])
         rows[variant]["peak_mib"] = measure.peak_mib(run, device)
         results[variant] = run()
     if "ours" in runs and device == "cuda":

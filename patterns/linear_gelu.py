@@ -52,7 +52,9 @@ def _site(tanh: Node, root: Node) -> Site[Linear[View]] | Declined:
         raise Unproved("it is no GELU without a gate")
     hidden = follow(match.x).end.element
     linear, subject = hidden.node, Subject.of("linear_gelu", root)
-    if (form := linear_at(linear)) is None or hidden.index != everywhere:
+    if hidden.index != everywhere:
+        raise Unproved("it reads its input in another order, or only a part of it")
+    if (form := linear_at(linear)) is None:
         return Declined((subject,), NOT_A_LINEAR_LAYER)
     if nodes.dtype(end) != nodes.dtype(linear) or nodes.numel(end) != nodes.numel(linear):
         raise Unproved("its result has another dtype or size than the layer's")

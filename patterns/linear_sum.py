@@ -26,6 +26,7 @@ from fx_fusion.patterns.sites.site import Output, Site, Subject
 
 _DOWN = (aten.mm, aten.bmm)
 _MOST_FACTORS = 3
+_DEEPEST_BASE = 24  # steps from its input, through a quantiser, a matmul and its scales
 
 
 def find_linear_sums(scan: Scan) -> Iterator[Site[Linear[View]]]:
@@ -50,7 +51,18 @@ def _sites(root: Node, inner: set[Node]) -> Iterator[Site[Linear[View]]]:
         order = [*products, *linear.products] if is_safe else [*linear.products, *products]
         yield _site(root, linear.with_products(order))
     else:
-        yield from (_site(term, Linear(None, (each,))) for term, each in adapters.items())
+        for term, each in adapters.items():
+            if _reads_the_same(each, base):
+                yield _site(term, Linear(None, (each,)))
+
+
+def _reads_the_same(adapter: Product[View], base: Node) -> bool:
+    """Two matmuls in a row are an adapter only beside a layer with the same input."""
+    *_, down = nodes.origins(adapter.x.node, nodes.SAME_VALUES)
+    inputs = nodes.origins(down.all_input_nodes[0], {*nodes.SAME_VALUES, aten.expand})
+    return not nodes.nearby(base, lambda node: node.all_input_nodes, _DEEPEST_BASE).isdisjoint(
+        inputs
+    )
 
 
 def _site(root: Node, linear: Linear[View]) -> Site[Linear[View]]:

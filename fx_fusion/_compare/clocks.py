@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 KINDS = {
     "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion"),
     "attention": re.compile(r"flash|fmha|sdpa|attention", re.I),
-    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|^triton_tem", re.I),
+    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|int8pack|^triton_tem", re.I),
 }
 
 

@@ -33,11 +33,9 @@ class LinearSumFusion(Fusion[Linear[View]]):
     def why_not(self, site: _Site) -> str | None:
         if (dtype := nodes.dtype(site.replaced[0])) != torch.float16:
             return why_not_in(dtype)
-        first, *others = site.form.products
-        if any(each.scale for each in site.form.products):
-            return "in float16, its scale is a tensor, and could overflow the adapter's inner value"
-        if site.form.addend is None and not others and abs(first.alpha) > 1:
-            return "in float16, the scaled adapter could overflow where the sum does not"
+        # Inductor scales in float32, where what the base takes back may pass float16's limit.
+        if any(each.scale or abs(each.alpha) > 1 for each in site.form.products):
+            return "in float16, a scale that may exceed 1 could overflow where the sum does not"
         return None
 
     def excuses(self, reason: str) -> bool:

@@ -71,6 +71,8 @@ def has_its_own_layout(node: Node) -> bool:
     """Nearly any other op, attention too, may lay out its result as its input is."""
     if op(node) is aten.clone:
         return argument(node, "memory_format") == torch.contiguous_format
+    if op(node) is aten.convolution:  # in one dimension, torch makes its input contiguous first
+        return bool(nodes.value(node).dim() == 3)
     return (
         op(node) in MATMULS or nodes.namespace(node) == "fx_fusion" or not nodes.reads_values(node)
     )

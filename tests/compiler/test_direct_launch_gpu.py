@@ -106,7 +106,7 @@ def test_a_green_context_fares_as_under_inductor():
     except RuntimeError as error:
         pytest.skip(f"no green contexts: {error}")
 
-    def within_green(function):
+    def within_green(function, *, is_late):
         late.zero_()
         torch.cuda.synchronize()
         green.set_context()
@@ -114,15 +114,21 @@ def test_a_green_context_fares_as_under_inductor():
         try:
             torch.cuda._sleep(10**8)  # on any other stream, the kernel would read the zeros
             late.copy_(x)
+            if not is_late:
+                torch.cuda.synchronize()
             return function(late, scale), int(driver.cuCtxGetCurrent()[1])
         finally:
             driver.cuCtxSetCurrent(entered)  # Inductor's code sets the device, which leaves it
             green.pop_context()
             torch.cuda.synchronize()
 
-    (got, context), (_, stock_context) = within_green(ours), within_green(stock)
-    assert context == stock_context
-    assert_close(got, want)
+    for is_late in (False, True):
+        got, context = within_green(ours, is_late=is_late)
+        stock_got, stock_context = within_green(stock, is_late=is_late)
+        assert context == stock_context
+        # Once out of the context, Inductor's own kernels do not wait for it either.
+        if not is_late or torch.equal(stock_got, x * scale):
+            assert_close(got, want)
 
 
 def test_a_second_device():

@@ -113,7 +113,7 @@ def test_two_plain_layers_are_left_alone():
 
 
 def test_the_generated_code_is_three_matmuls_and_follows_new_weights(device):
-    x, weights = new(2, 5, WIDTH, device=device), layer(device=device)
+    x, weights = new(2, 8, WIDTH, device=device), layer(device=device)
     assert [each for each in steps(check(lora, x, *weights)) if each != "alloc"] == [
         "mm",
         "linear_sum",
@@ -188,14 +188,15 @@ def test_the_error_is_no_more_than_inductors(device, dtype):
     assert ours <= 1.1 * stock
 
 
-def test_float16_near_its_limit(device):
-    """The scaled adapter alone is past the limit, and the base takes most of it back."""
+@pytest.mark.parametrize(("up", "scale", "ops"), [(10, 1, ["linear_sum"]), (6.5, 2, [])])
+def test_float16_near_its_limit(device, up, scale, ops):
+    """The scaled adapter gives 64000, or 83200, and the base takes 51100 back."""
     x = torch.full((32, WIDTH), 100.0, device=device).half()
     weight, down = torch.full_like(x[:1], -8).repeat(WIDTH, 1), torch.ones_like(x[:RANK]) / 8
-    args = x, weight, x[0], down, torch.full_like(weight[:, :RANK], 6.5)
-    ours, stock, compiled = errors(lambda *args: lora(*args, scale=2), *args)
-    assert compiled.ops == ["linear_sum"]
-    assert ours <= max(1.1 * stock, 2**-11)
+    args = x, weight, x[0], down, torch.full_like(weight[:, :RANK], up)
+    ours, stock, compiled = errors(lambda *args: lora(*args, scale=scale), *args)
+    assert compiled.ops == ops
+    assert ours <= 1.1 * stock
 
 
 @pytest.mark.parametrize("adapter_dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -13,8 +13,9 @@ from unrelated_models import UNRELATED
 from zoo import EXPECTED, ZOO
 
 import fx_fusion
+from fx_fusion._fusions import FUSIONS
 
-ALL_OFF = dict.fromkeys(("norm_rope", "adaln", "linear_gelu", "concat", "inplace"), False)
+ALL_OFF = dict.fromkeys((*(each.flag for each in FUSIONS), "inplace"), False)
 
 
 def generated_code(monkeypatch, backend, model, inputs, dynamic):

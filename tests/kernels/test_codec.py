@@ -168,7 +168,7 @@ def test_bind_puts_each_tensor_at_its_name():
         "x -> Rotation(x, x, True, signs=(1.0, 1, 1, 1))",
         "x -> Coefficient([x])",
         "x -> Columns(x, 'relu')",
-        "x -> Operation('times', x)",
+        "x -> Operation('times', 'x')",
         "x -> Sink(None, group=128.0)",
     ],
 )

@@ -54,6 +54,14 @@ def linear_cat(new):
     return new(24), [new(5, 16), new(5, 8)], new(24, 24).t()
 
 
+def linear_sum(new):
+    return new(5, 24), [new(5, 4), new(5, 16)], [new(4, 24), new(24, 16).t()], [0.5, 1.0], False
+
+
+def joined_rows(new):
+    return ([new(5, 24), new(3, 24)],)
+
+
 SAMPLES = {
     "norm_rope": norm_rope,
     "norm_rope_": norm_rope,
@@ -62,6 +70,9 @@ SAMPLES = {
     "activation": activation,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,
+    "linear_sum": linear_sum,
+    "linear_sum_": linear_sum,
+    "joined_rows": joined_rows,
 }
 
 
