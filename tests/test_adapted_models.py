@@ -21,7 +21,7 @@ def fused_kinds(model, inputs):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "flux" else pytest.mark.slow) for name in ZOO]
+    "name", [pytest.param(name, marks=() if name == "wan" else pytest.mark.slow) for name in ZOO]
 )
 @torch.no_grad()
 def test_a_lora_on_every_token_layer_costs_no_site(name):

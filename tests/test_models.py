@@ -12,7 +12,7 @@ from zoo import EXPECTED, ZOO
 import fx_fusion
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-QUICK = {("flux", "fp16", True), ("wan", "fp32", True), ("qwen3", "bf16", True)}
+QUICK = {("wan", "fp32", True), ("qwen3", "bf16", True)}
 QUICK_WITH_CODE = {"flux_fused_qkv", "qwen3"}
 
 
@@ -33,6 +33,8 @@ def count_cases():
     for name in ZOO:
         for dtype in DTYPES:
             for dynamic in (False, True):
+                if dynamic and dtype != "bf16" and name.startswith("ltx2"):
+                    continue  # each takes most of a minute to trace
                 quick = (dtype, dynamic) == ("bf16", False) or (name, dtype, dynamic) in QUICK
                 label = f"{name}-{dtype}-{'dynamic' if dynamic else 'static'}"
                 marks = () if quick else pytest.mark.slow

@@ -191,6 +191,7 @@ def test_training_has_eager_gradients(device):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_checkpointing_and_a_second_backward_have_eager_gradients(device):
     def sites(x, weight, cos, sin):
         y = modulate(x + x[:, :1] * (x @ weight), x[:, 1:2], x[:, 2:3])

@@ -70,12 +70,12 @@ def test_a_site_is_fused_only_if_such_a_reader_gets_eagers_strides(device, reade
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_what_a_matmul_makes_of_it_may_have_any_reader(device):
-    weight = torch.randn(WIDTH, 8, device=device)  # Inductor would pad a narrower one
-
     def model(x, scale, shift):
-        return by_stride_order(adaln(x.transpose(0, 1), scale, shift).sin() @ weight)
+        return by_stride_order(adaln(x.transpose(0, 1), scale, shift).sin() @ x[0].T)
 
-    assert check(model, *tokens_first(device)).ops == ["adaln"]
+    # A padded matmul's result has gaps, which the op's tag allows and its code does not.
+    compiled = check(model, *tokens_first(device), options={"shape_padding": False})
+    assert compiled.ops == ["adaln"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -38,6 +38,7 @@ def rotating(on_both):
     return functools.partial(on_both, gather_cases.rotating_shards)
 
 
+@pytest.mark.slow
 def test_ulysses_in_the_blocks_of_wan(on_both):
     ops, exchanges = on_both(parallel_cases.run_ulysses, "wan", False)
     assert ops == ["adaln", "norm_rope_", "adaln_", "norm_rope_", "adaln_"]
