@@ -20,7 +20,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
     names = [name for name, variant in glue if variant == "ours" and (name, "inductor") in glue]
     names.sort(key=lambda name: glue[name, "ours"] / glue[name, "inductor"])
 
-    figure = Figure(figsize=(7.5, 1.2 + 0.45 * len(names)), layout="constrained")
+    figure = Figure(figsize=(7.5, 1.2 + 0.33 * len(names)), layout="constrained")
     axes = figure.subplots()
     for variant, label, offset, color in (
         ("inductor", "torch.compile", -0.2, "#b8bec6"),
