@@ -52,7 +52,7 @@ def _site(tanh: Node, root: Node) -> Site[Linear[View]] | Declined:
         raise Unproved("it is no GELU without a gate")
     hidden = follow(match.x).end.element
     linear, subject = hidden.node, Subject.of("linear_gelu", root)
-    if hidden.index != everywhere:
+    if hidden.index != everywhere or nodes.is_view(linear):
         raise Unproved("it reads its input in another order, or only a part of it")
     if (form := linear_at(linear)) is None:
         return Declined((subject,), NOT_A_LINEAR_LAYER)
