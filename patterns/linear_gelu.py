@@ -8,6 +8,7 @@ The exact GELU has an erf in place of the tanh, and is never matched.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch.fx import Node
 
@@ -25,7 +26,7 @@ from fx_fusion.patterns.linear import Linear, linear_at
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject, lost_rounding
 
-NOT_A_LINEAR_LAYER = (
+_NOT_A_LINEAR_LAYER = (
     "what it reads is not a matmul's own result, as with quantised weights, which scale that first"
 )
 
@@ -51,11 +52,12 @@ def _site(tanh: Node, root: Node) -> Site[Linear[View]] | Declined:
     if match is None or match.call is not tanh or match.other:
         raise Unproved("it is no GELU without a gate")
     hidden = follow(match.x).end.element
-    linear, subject = hidden.node, Subject.of("linear_gelu", root)
+    linear = hidden.node
+    subject = Subject("linear_gelu", root, nodes.shape(root), op(linear) is not aten.addmm)
     if hidden.index != everywhere or nodes.is_view(linear):
         raise Unproved("it reads its input in another order, or only a part of it")
     if (form := linear_at(linear)) is None:
-        return Declined((subject,), NOT_A_LINEAR_LAYER)
+        return Declined((replace(subject, is_optional=True),), _NOT_A_LINEAR_LAYER)
     if nodes.dtype(end) != nodes.dtype(linear) or nodes.numel(end) != nodes.numel(linear):
         raise Unproved("its result has another dtype or size than the layer's")
     if 0 in form.products[-1].weight.shape:

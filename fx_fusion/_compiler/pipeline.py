@@ -35,6 +35,7 @@ class Outcome:
     fusion: Fusion[Any]
     draft: Row
     call: Node | None
+    is_optional: bool
 
     @property
     def row(self) -> Row:
@@ -67,7 +68,10 @@ def _rewrite_with(fusions: list[Fusion[Any]], graph: Graph, settings: Settings) 
         safety_net.note_rewrite(place_of(next(iter(calls.values()))))
     return [
         Outcome(
-            fusion, row if each in calls or row.reason else row.declined(_NO_PLACE), calls.get(each)
+            fusion,
+            row if each in calls or row.reason else row.declined(_NO_PLACE),
+            calls.get(each),
+            all(subject.is_optional for subject in each.subjects),
         )
         for fusion, each, row in rows
     ]
@@ -83,7 +87,8 @@ def finish(graph: Graph, settings: Settings) -> None:
 
 
 def _refuse_declined(outcomes: Sequence[Outcome]) -> None:
-    rows = [o.row for o in outcomes if o.row.reason and not o.fusion.excuses(o.row.reason)]
+    required = [each for each in outcomes if not each.is_optional]
+    rows = [o.row for o in required if o.row.reason and not o.fusion.excuses(o.row.reason)]
     lines = [f"\n  {row.kind} at {row.module} ({row.source}): {row.reason}" for row in rows]
     if lines:
         raise RuntimeError(f"fx_fusion.config.strict is set, and it declined:{''.join(lines)}")

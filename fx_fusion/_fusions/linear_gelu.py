@@ -15,7 +15,7 @@ from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.linear import Linear
-from fx_fusion.patterns.linear_gelu import NOT_A_LINEAR_LAYER, find_linear_gelu
+from fx_fusion.patterns.linear_gelu import find_linear_gelu
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Site
 
@@ -41,8 +41,7 @@ class LinearGeluFusion(Fusion[Linear[View]]):
         return gelu_timing.why_slower(last.x.node, last.weight.node)
 
     def excuses(self, reason: str) -> bool:
-        # The same program must run on every card, and with quantised weights.
-        return reason.startswith("on this card") or reason == NOT_A_LINEAR_LAYER
+        return reason.startswith("on this card")  # the same program must run on every card
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
         linear = sites[0].form

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 
@@ -55,7 +55,8 @@ def lower_joined_rows(parts: Sequence[Any]) -> Any:
         is_fresh = isinstance(matmul, ir.ExternKernelOut) and type(matmul.layout) is ir.FixedLayout
         if is_fresh and matmul.get_name() not in V.graph.mutated_buffers:
             matmul.layout = ir.FlexibleLayout(part.get_device(), part.get_dtype(), part.get_size())
-    return ir.TensorBox(ir.ConcatKernel.create(parts, 0))
+    with config.patch(comprehensive_padding=False):  # the op's result is dense
+        return ir.TensorBox(ir.ConcatKernel.create(parts, 0))
 
 
 class Matmuls(ir.ExternKernelOut):

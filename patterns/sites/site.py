@@ -26,6 +26,7 @@ class Subject:
     kind: str
     node: Node
     shape: tuple[Size, ...]
+    is_optional: bool = False  # whether `config.strict` lets it be declined for any reason
 
     @staticmethod
     def of(kind: str, node: Node) -> Subject:

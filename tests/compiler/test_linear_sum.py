@@ -180,6 +180,18 @@ def test_a_layer_without_a_bias_keeps_its_gelu():
     torch.testing.assert_close(result.output, model(*args), rtol=2e-2, atol=2e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_strict_insists_on_a_gelu_only_behind_a_plain_layer_with_a_bias(dtype):
+    def gated(x, weight, bias):
+        return F.gelu(F.linear(x, weight, bias), approximate="tanh") * x
+
+    x, (weight, bias, *_) = new(5, WIDTH, dtype=dtype), layer(dtype=dtype)
+    with everywhere(strict=True):
+        assert len(rewritten(gated, x, weight, None).reasons) == 1
+        with pytest.raises(Exception, match="strict is set"):
+            rewritten(gated, x, weight, bias)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_error_is_no_more_than_inductors(device, dtype):
     like = {"device": device, "dtype": dtype}
