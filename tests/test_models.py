@@ -12,8 +12,9 @@ from zoo import EXPECTED, ZOO
 import fx_fusion
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-QUICK = {("wan", "fp32", True), ("qwen3", "bf16", True)}
-QUICK_WITH_CODE = {"flux_fused_qkv", "qwen3"}
+QUICK = {("qwen3", "bf16", True)}
+QUICK_AND_PLAIN = {"flux", "wan", "ltx2", "qwen_image", "hunyuan_video", "z_image", "qwen3"}
+QUICK_WITH_CODE = {"qwen3"}
 
 
 def build(name, device, dtype):
@@ -35,7 +36,8 @@ def count_cases():
             for dynamic in (False, True):
                 if dynamic and dtype != "bf16" and name.startswith("ltx2"):
                     continue  # each takes most of a minute to trace
-                quick = (dtype, dynamic) == ("bf16", False) or (name, dtype, dynamic) in QUICK
+                is_plain = (dtype, dynamic) == ("bf16", False)
+                quick = (is_plain and name in QUICK_AND_PLAIN) or (name, dtype, dynamic) in QUICK
                 label = f"{name}-{dtype}-{'dynamic' if dynamic else 'static'}"
                 marks = () if quick else pytest.mark.slow
                 yield pytest.param(name, DTYPES[dtype], dynamic, id=label, marks=marks)
