@@ -26,7 +26,8 @@ def generated_code(monkeypatch, backend, model, inputs, dynamic):
         pass
 
     def generate(graph):
-        code = re.sub(r"# AOT ID: .*", "", graph.codegen()[0].value)
+        # These comments hold a counter, and the address of a constant.
+        code = re.sub(r"# AOT ID: .*|(?m: [0-9a-f]{8,}$)", "", graph.codegen()[0].value)
         found.append((code, [str(guard.expr) for guard in graph.sizevars.shape_env.guards]))
         raise Generated
 
