@@ -34,8 +34,8 @@ def count_cases():
     for name in ZOO:
         for dtype in DTYPES:
             for dynamic in (False, True):
-                if dynamic and dtype != "bf16" and name.startswith("ltx2"):
-                    continue  # each takes most of a minute to trace
+                if dynamic and dtype != "bf16" and name not in ("flux", "qwen3"):
+                    continue  # each takes up to a minute to trace
                 is_plain = (dtype, dynamic) == ("bf16", False)
                 quick = (is_plain and name in QUICK_AND_PLAIN) or (name, dtype, dynamic) in QUICK
                 label = f"{name}-{dtype}-{'dynamic' if dynamic else 'static'}"
