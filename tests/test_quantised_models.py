@@ -17,7 +17,9 @@ BLOCKS = "flux_double flux_single qwen_image wan22_5b ltx2 z_image qwen3_8b".spl
 
 
 @pytest.fixture(autouse=True)
-def _fused_inference():
+def _fused_inference(monkeypatch):
+    # On some CPUs torchao shifts its codes to uint8, which gives another graph than a GPU's.
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: False)
     with everywhere(), torch.no_grad():
         yield
 
