@@ -76,6 +76,8 @@ def chain(element: Element) -> tuple[list[Link], Peak | None, Unproved | None]:
 
 def constant(value: Any) -> float | None:
     """A number, or a tensor that is filled with one."""
+    if op(value) is nodes.prims.convert_element_type and constant(value.args[0]) == 0:
+        return 0.0  # Inductor folds this cast, but not for every symbolic size
     if op(value) is aten.full and nodes.is_tensor(value):
         number = argument(value, "fill_value")
         return rounded(number, nodes.dtype(value)) if type(number) in (int, float) else None
