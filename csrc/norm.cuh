@@ -30,27 +30,37 @@ struct Norm {
     return fmaf(fmaf(-mean, float(kCount), sum), 1.f / kCount, mean);
   }
 
-  template <class Tile>
-  static __device__ __forceinline__ void apply(Tile& tile) {
-    constexpr int N = kAcross ? 1 : Tile::kItems;
-    float sums[N];
+  // Also centres the tile of a layer norm, which keeps the variance accurate when the mean is large.
+  template <class Tile, int N>
+  static __device__ __forceinline__ void sum_squares(Tile& tile, float (&sums)[N]) {
     if constexpr (kKind == NormKind::layer) {
-      // Centring first keeps the variance accurate when the mean is large.
       sum<Mean>(tile, sums, [](float x) { return x; });
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[i] = mean_of(sums[i]);
       tile.for_each_value([&](float& x, int item, int, int) { x -= sums[item % N]; });
     }
     sum<Square>(tile, sums, [](float x) { return x * x; });
+  }
+
+  // What a row is multiplied by.
+  static __device__ __forceinline__ float factor_of(float squares, float eps) {
+    if constexpr (kKind == NormKind::l2) {
+      const float length = sqrtf(squares);
+      return 1.f / (length < eps ? eps : length);  // fmaxf would swallow a NaN
+    } else {
+      return rsqrtf(squares * (1.f / kCount) + eps);
+    }
+  }
+
+  template <class Tile>
+  static __device__ __forceinline__ void apply(Tile& tile) {
+    constexpr int N = kAcross ? 1 : Tile::kItems;
+    float sums[N];
+    sum_squares(tile, sums);
     const float eps = Eps::value(tile.origin);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if constexpr (kKind == NormKind::l2) {
-        const float length = sqrtf(sums[i]);
-        sums[i] = 1.f / (length < eps ? eps : length);  // fmaxf would swallow a NaN
-      } else {
-        sums[i] = rsqrtf(sums[i] * (1.f / kCount) + eps);
-      }
+      sums[i] = factor_of(sums[i], eps);
       if constexpr (kPresent<Gain>) sums[i] *= Gain::value(tile.origin);
     }
     tile.for_each_value([&](float& x, int item, int, int) { x *= sums[item % N]; });

@@ -81,6 +81,8 @@ struct Rotation {
     }
   }
 
+  // The transposed matrix takes a gradient back.
+  template <bool kTransposed = false>
   __device__ __forceinline__ void apply(Tile& tile) const {
     tile.for_each([&](int item, int chunk) {
       const int slot = chunk / Tile::kSpan;
@@ -92,8 +94,9 @@ struct Rotation {
         float& first = tile.values[item][chunk][kInterleaved ? 2 * i : i];
         float& second = tile.values[item][chunk + !kInterleaved][kInterleaved ? 2 * i + 1 : i];
         const float a = first, b = second;
-        first = k00 * direct.get(i, 0) * a + k01 * cross.get(i, 0) * b;
-        second = k10 * cross.get(i, 1) * a + k11 * direct.get(i, 1) * b;
+        constexpr int kUpper = kTransposed ? k10 : k01, kLower = kTransposed ? k01 : k10;
+        first = k00 * direct.get(i, 0) * a + kUpper * cross.get(i, kTransposed) * b;
+        second = kLower * cross.get(i, !kTransposed) * a + k11 * direct.get(i, 1) * b;
       }
     });
   }

@@ -121,6 +121,15 @@ struct Tile {
   }
 
   template <class Source>
+  __device__ __forceinline__ Fetched<Source> fetch_if_present() {
+    if constexpr (kPresent<Source>) {
+      return fetch<Source>();
+    } else {
+      return {};
+    }
+  }
+
+  template <class Source>
   __device__ __forceinline__ void fetch(Fetched<Source>& fetched, int item, int chunk) const {
     if (has_chunk(chunk)) {
       fetched.at[item][chunk] = Source::template load<kVector, kRole>(row(item), column(chunk));

@@ -17,6 +17,7 @@ class Settings:
 
     off: tuple[str, ...]  # the flags of the fusions that are turned off
     inplace: bool
+    training: bool
     rotate_shards: bool
     strict: bool
     devices: tuple[str, ...] | None  # None for any, as in a report
@@ -29,6 +30,7 @@ class Config:
         enabled: whether plain `torch.compile(model)` fuses too, in every thread.
         norm_rope, adaln, ...: one for each fusion, which says whether it is made.
         inplace: whether ops may overwrite an input that nothing else needs.
+        training: whether to fuse sites that need gradients, and their backward.
         rotate_shards: whether to rotate keys before their all-gather, which changes collectives.
             It is your word that all ranks run the same program.
         strict: whether to raise if a site is left to Inductor, or if one of our passes fails.
@@ -37,6 +39,7 @@ class Config:
 
     enabled: bool
     inplace: bool
+    training: bool
     rotate_shards: bool
     strict: bool
     devices: tuple[str, ...]
@@ -71,13 +74,15 @@ class Config:
 
 def current_settings() -> Settings:
     off = tuple(each.flag for each in FUSIONS if not getattr(config, each.flag))
-    return Settings(off, config.inplace, config.rotate_shards, config.strict, config.devices)
+    return Settings(
+        off, config.inplace, config.training, config.rotate_shards, config.strict, config.devices
+    )
 
 
 def _defaults() -> dict[str, Any]:
     fusions = {each.flag: True for each in FUSIONS}
-    others = {"inplace": True, "rotate_shards": False, "strict": False, "devices": ("cuda",)}
-    return {"enabled": False, **fusions, **others}
+    others = {"inplace": True, "training": False, "rotate_shards": False, "strict": False}
+    return {"enabled": False, **fusions, **others, "devices": ("cuda",)}
 
 
 def _default(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The private torch APIs that the ops need. The compiler's are in `_compiler/inductor.py`."""
+"""The private torch APIs that the ops need. The compiler's are in `_inductor/`."""
 
 import functools
 from collections.abc import Callable
@@ -36,6 +36,12 @@ def reinterpret(
     guards: Any = torch._C._dynamo.guards
     view = guards._reinterpret_tensor(base, shape, strides, offset)
     return view if view.dtype == dtype else view.view(dtype)
+
+
+def below_autograd(op: Any, keys: Any, *args: Any) -> Any:
+    """Goes on with a call that reached the op's autograd kernel with these dispatch keys."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
 
 def is_profiling() -> bool:

@@ -6,6 +6,9 @@ Before                                  After
 
 An fp8 matmul is the addend, and is added to in place. Beside any other base, only `s` goes into the
 adapter's matmul, and a kernel's source can take the sum.
+
+In a backward graph, the gradients that reach one tensor from several layers are such a sum too, and
+`s` moves from the incoming gradient into the two matmuls that read it.
 """
 
 import math
@@ -18,22 +21,88 @@ from torch.fx import Node
 
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
+from fx_fusion.patterns.graph._torch import argument, example_size, is_a_backward
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.linear import Linear, Product, linear_at
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Output, Site, Subject
 
 _DOWN = (aten.mm, aten.bmm)
+_LAYOUT = (aten.reshape, aten.permute)
 _MOST_FACTORS = 3
+_MOST_GRADIENTS = 16
 _DEEPEST_BASE = 24  # steps from its input, through a quantiser, a matmul and its scales
 
 
 def find_linear_sums(scan: Scan) -> Iterator[Site[Linear[View]]]:
-    inner: set[Node] = set()
+    inner, is_backward = set[Node](), scan.for_training and is_a_backward(scan.graph)
     for add in reversed(scan.graph.find_nodes(op="call_function", target=aten.add.Tensor)):
         if add not in inner:
-            yield from _sites(add, inner)
+            of_gradients = _sum_of_gradients(add, inner) if is_backward else None
+            yield from [of_gradients] if of_gradients else _sites(add, inner)
+    for mul in scan.graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        if is_backward and mul not in inner:
+            yield from _readers_of_scaled(mul, inner)
+
+
+def _sum_of_gradients(root: Node, inner: set[Node]) -> Site[Linear[View]] | None:
+    """In float16, a partial sum could overflow where the whole does not."""
+    adds, matmuls, pending = [], [], [root]
+    while pending and len(adds) < _MOST_GRADIENTS:
+        node = pending.pop()
+        is_own = node is root or nodes.sole_reader(node)
+        if (
+            not is_own
+            or nodes.dtype(node) != nodes.dtype(root)
+            or nodes.numel(node) != nodes.numel(root)
+        ):
+            return None
+        if _is_plain_sum(node):
+            adds.append(node)
+            pending += map(_before_reshapes, reversed(node.all_input_nodes))
+        else:
+            matmuls.append(node)
+    if pending or any(node.target is not aten.mm.default for node in matmuls):
+        return None
+    products = [
+        Product(*map(View.whole, (argument(x, "self"), argument(x, "mat2")))) for x in matmuls
+    ]
+    if len(set(map(_shape, products))) != 1 or nodes.dtype(root) == torch.float16:
+        return None
+    inner.update(adds, matmuls)
+    # Each partial sum is rounded, so the adapters' small terms go first.
+    return _site(
+        root, Linear(None, tuple(sorted(products, key=lambda p: example_size(p.x.shape[1]))))
+    )
+
+
+def _readers_of_scaled(mul: Node, taken: set[Node]) -> Iterator[Site[Linear[View]]]:
+    """If only matmuls read `x · s`, each can read `x`, and the product is no pass."""
+    x, alpha = mul.args
+    if not (isinstance(x, Node) and isinstance(alpha, int | float) and math.isfinite(alpha)):
+        return
+    readers = nodes.consumers(mul, lambda node: op(node) in _LAYOUT)
+    is_plain = nodes.is_real(x) and all(each.target is aten.mm.default for each in readers)
+    views = [_with_views_of(x, mul, each) for each in readers] if is_plain else [None]
+    if all(views) and taken.isdisjoint(readers):
+        for matmul, view in zip(readers, filter(None, views), strict=True):
+            weight = View.whole(argument(matmul, "mat2"))
+            yield _site(matmul, Linear(None, (Product(view, weight, float(alpha)),)))
+
+
+def _with_views_of(x: Node, mul: Node, matmul: Node) -> View | None:
+    """The view of `x` that the matmul's first operand is of `mul`, if its second is none."""
+    *steps, start = nodes.origins(argument(matmul, "self"), _LAYOUT)
+    if start is not mul or mul in nodes.origins(argument(matmul, "mat2"), _LAYOUT):
+        return None
+    ops = tuple(
+        (
+            step.target,
+            (tuple(argument(step, "dims")) if op(step) is aten.permute else nodes.shape(step),),
+        )
+        for step in reversed(steps)
+    )
+    return View(x, ops, nodes.shape(argument(matmul, "self")))
 
 
 def _sites(root: Node, inner: set[Node]) -> Iterator[Site[Linear[View]]]:

@@ -16,7 +16,7 @@ Options = Mapping[str, Any] | None
 
 
 class Backend:
-    """Inductor, with our two passes beside any that the user has set."""
+    """Inductor, with our passes beside any that the user has set."""
 
     __name__ = "fx_fusion"
 

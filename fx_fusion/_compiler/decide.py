@@ -6,9 +6,12 @@ from torch.fx import Graph, Node
 
 from fx_fusion._compiler import devices
 from fx_fusion._compiler.find import Findings, kept
+from fx_fusion._compiler.placement import Placement
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import Context, Fusion
 from fx_fusion._inductor import graphs, tracing
+from fx_fusion._inductor.probe import Probe
+from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.sites.draft import Draft
@@ -17,6 +20,7 @@ from fx_fusion.patterns.sites.site import Site
 NEEDED_BY_BACKWARD = (
     "the backward pass needs a value inside it; run inference under torch.no_grad()"
 )
+NEEDS_NO_GRADIENT = "it needs no gradient, and is left to the post-grad pass"
 _NEEDED_ELSEWHERE = "a value inside it is needed elsewhere"
 
 
@@ -49,6 +53,28 @@ def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
         absorbed.update(verdict.core if isinstance(verdict, Site) else ())
         verdicts.append((fusion, verdict))
     return _without_shared_work(graph, verdicts)
+
+
+def decide_for_training(
+    settings: Settings, probe: Probe, draft: Draft, found: Findings
+) -> Findings:
+    def why_not(site: Site[Any]) -> str | None:
+        try:
+            sources = Placement.of(probe, [site]).sources.values()
+        except Limit as limit:
+            return str(limit)
+        return None if any(each.holder.requires_grad for each in sources) else NEEDS_NO_GRADIENT
+
+    placed = [
+        (
+            fusion,
+            each.unless(why_not(each))
+            if fusion.is_differentiable and isinstance(each, Site)
+            else each,
+        )
+        for fusion, each in found
+    ]
+    return decide(settings, draft, placed)
 
 
 def why_slower(fusion: Fusion[Any], site: Site[Any], context: Context) -> str | None:

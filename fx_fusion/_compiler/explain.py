@@ -9,14 +9,25 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from fx_fusion._compiler.passes import hooks
+from fx_fusion._compiler.decide import NEEDED_BY_BACKWARD
+from fx_fusion._compiler.passes import BEFORE_AUTOGRAD, hooks
 from fx_fusion._compiler.pipeline import Outcome
-from fx_fusion._compiler.report import Break, Report, Row, break_at, module_of, parted_rows
+from fx_fusion._compiler.report import (
+    Break,
+    Report,
+    Row,
+    break_at,
+    module_of,
+    parted_rows,
+    place_of,
+)
 from fx_fusion._config import current_settings
 from fx_fusion._inductor import dry_run, tracing
+from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.stitching import Stitcher
+from fx_fusion.patterns.graph.nodes import namespace
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -78,7 +89,33 @@ def _running_module(paths: Mapping[int, str]) -> str:
 
 
 def _rows(module: GraphModule, inputs: Sequence[Any]) -> list[Row]:
-    outcomes: list[Outcome] = []
     settings = replace(current_settings(), devices=None, strict=False)
-    dry_run.run_passes_only(module, inputs, hooks(settings, {}, outcomes.extend))
-    return [each.row for each in outcomes]
+    early, forward, backward = list[Outcome](), list[Outcome](), list[Outcome]()
+    graphs: list[Graph] = []  # the forward one, once it is the backward's turn
+    options = hooks(settings, {}, lambda found: (backward if graphs else forward).extend(found))
+    options[BEFORE_AUTOGRAD] = replace(options[BEFORE_AUTOGRAD], listener=early.extend)
+    before_backward = graphs.append if settings.training else None
+    dry_run.run_passes_only(module, inputs, options, before_backward=before_backward)
+
+    fused = [each.row for each in _in_forward(graphs, [each for each in early if each.call])]
+    reasons = {each.row.identity: each.row.reason for each in early if not each.call}
+    later = [
+        row.declined(reasons.get(row.identity) or row.reason)
+        if row.reason == NEEDED_BY_BACKWARD
+        else row
+        for row in (each.row for each in forward)
+    ]
+    mirrored = [replace(row, in_place=False, bytes_saved=0) for row in reversed(fused)]
+    mirrored += [each.row for each in backward]
+    return fused + later + [replace(row, direction="backward") for row in mirrored]
+
+
+def _in_forward(graphs: Sequence[Graph], early: Sequence[Outcome]) -> list[Outcome]:
+    """With the calls that AOTAutograd has made of those in Dynamo's graph."""
+
+    def key(call: Any) -> tuple[str, Any]:
+        return place_of(call), call.args[-1]
+
+    ours = (n for g in graphs for n in g.nodes if is_in_place(n) or namespace(n) == "fx_fusion")
+    calls = {key(node): node for node in ours if isinstance(node.args[-1], str)}
+    return [replace(each, call=calls.get(key(each.call))) for each in early]

@@ -24,6 +24,8 @@ def find(
     off: Container[str],
     decide: Callable[[Draft, Findings], Findings],
     opaque: Collection[Node] = (),
+    *,
+    for_training: bool = False,
 ) -> Findings:
     """In the order of the graph, which is made ready for the sites that `decide` keeps.
 
@@ -32,12 +34,12 @@ def find(
     draft, widths = Draft(graph, opaque), set[Size]()
     if has_symbolic_widths(draft.graph):
         with assuming(example_sizes()):
-            candidates = _scan(draft.graph, fusions, off)
+            candidates = _scan(Scan(draft.graph, for_training=for_training), fusions, off)
         widths = _widths(candidates)
     declined: Findings = []
     while True:
         with assuming(widths):
-            found = decide(draft, _scan(draft.graph, fusions, off))
+            found = decide(draft, _scan(Scan(draft.graph, for_training=for_training), fusions, off))
         seen = {subject.node for _, each in found for subject in each.subjects}
         found += [(f, d) for f, d in declined if seen.isdisjoint(s.node for s in d.subjects)]
         needed = _widths(found) & widths if widths else widths
@@ -54,8 +56,7 @@ def kept(found: Findings) -> list[Finding[Site[Any]]]:
     return [(fusion, site) for fusion, site in found if isinstance(site, Site)]
 
 
-def _scan(graph: Graph, fusions: Sequence[Fusion[Any]], off: Container[str]) -> Findings:
-    scan = Scan(graph)
+def _scan(scan: Scan, fusions: Sequence[Fusion[Any]], off: Container[str]) -> Findings:
     for fusion in fusions:
         if fusion.flag not in off:
             fusion.offer(scan)

@@ -1,4 +1,4 @@
-"""Our two post-grad passes, and the ways to hand them to Inductor."""
+"""Our passes, and the ways to hand them to Inductor."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -14,6 +14,7 @@ from fx_fusion._config import Settings, current_settings
 from fx_fusion._fusions import FUSIONS
 from fx_fusion._inductor import graphs
 
+BEFORE_AUTOGRAD = "pre_grad_custom_pass"
 PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 
 
@@ -59,6 +60,11 @@ class _Pass(graphs.GraphPass):
         ).hexdigest()
 
 
+class TrainingPass(_Pass):
+    def run(self, graph: Graph) -> None:
+        self.listener(pipeline.fuse_for_training(graph, self.settings))
+
+
 class FusePass(_Pass):
     def run(self, graph: Graph) -> None:
         self.listener(pipeline.fuse(graph, self.settings))
@@ -83,7 +89,7 @@ def hooks(
 ) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
-    for name, kind in ((PRE, FusePass), (POST, InPlacePass)):
+    for name, kind in ((BEFORE_AUTOGRAD, TrainingPass), (PRE, FusePass), (POST, InPlacePass)):
         present = given.get(name, getattr(graphs.config, name)) or ()
         chosen, theirs = settings, list[Any]()
         for each in present if isinstance(present, list | tuple) else (present,):

@@ -3,15 +3,16 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from fx_fusion._compiler import devices, safety_net
-from fx_fusion._compiler.decide import decide
-from fx_fusion._compiler.find import find, kept
+from fx_fusion._compiler.decide import decide, decide_for_training
+from fx_fusion._compiler.find import Findings, find, kept
+from fx_fusion._compiler.grafting import graft
 from fx_fusion._compiler.inplace import go_in_place
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import rewrite
@@ -19,8 +20,9 @@ from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings
 from fx_fusion._fusions import FUSIONS
 from fx_fusion._fusions.fusion import Fusion
-from fx_fusion._inductor import lowering
+from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.lowering import is_in_place
+from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.sites.scan import Scan
 
@@ -42,8 +44,30 @@ class Outcome:
         return replace(self.draft, in_place=self.call is not None and is_in_place(self.call))
 
 
+def fuse_for_training(graph: Graph, settings: Settings) -> list[Outcome]:
+    """The pass on Dynamo's graph. What it leaves, `fuse` will find again."""
+    if not (settings.training and probing.is_for_training(graph)):
+        return []
+    used = {x.device for node in graph.nodes for x in examples_of(node)}
+    if all(devices.why_unable(each, settings) for each in used) or not (
+        probe := probing.trace(graph)
+    ):
+        return []
+    # Those that go first are only found. They will store their results, which a site may count on.
+    fusions = [each for each in FUSIONS if each.goes_first or each.is_differentiable]
+    opaque = {
+        node for node in probe.graph.nodes if node.op == "call_function" and traced(node).is_opaque
+    }
+    verdicts = functools.partial(decide_for_training, settings, probe)
+    found = find(probe.graph, fusions, settings.off, verdicts, opaque, for_training=True)
+    ours = [(fusion, each) for fusion, each in found if fusion.is_differentiable]
+    outcomes = _rewritten(ours, functools.partial(graft, probe))
+    log.info("for training, %s", _summary([each.row for each in outcomes]))
+    return outcomes
+
+
 def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
-    """The first pass, which leaves the graph functional."""
+    """The first post-grad pass, which leaves the graph functional."""
     tensors = [nodes.value(node) for node in graph.nodes if nodes.is_tensor(node)]
     is_unable = all(devices.why_unable(each, settings) for each in {x.device for x in tensors})
     if is_unable and not settings.strict:
@@ -51,8 +75,9 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
         return []
     rotate_shards(graph, settings)
     first = [each for each in FUSIONS if each.goes_first]
-    has_first = any(True for each in first for _ in each.find(Scan(graph)))  # most graphs have none
-    outcomes = _rewrite_with(first, graph, settings) if has_first else []
+    scan, outcomes = Scan(graph, for_training=settings.training), []
+    if any(True for each in first for _ in each.find(scan)):  # most graphs have none
+        outcomes += _rewrite_with(first, graph, settings, for_training=settings.training)
     outcomes += _rewrite_with([each for each in FUSIONS if each not in first], graph, settings)
     log.info("%s", _summary([each.row for each in outcomes]))
     if settings.strict:
@@ -60,10 +85,17 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
     return outcomes
 
 
-def _rewrite_with(fusions: list[Fusion[Any]], graph: Graph, settings: Settings) -> list[Outcome]:
-    found = find(graph, fusions, settings.off, functools.partial(decide, settings))
+def _rewrite_with(
+    fusions: list[Fusion[Any]], graph: Graph, settings: Settings, *, for_training: bool = False
+) -> list[Outcome]:
+    verdicts = functools.partial(decide, settings)
+    found = find(graph, fusions, settings.off, verdicts, for_training=for_training)
+    return _rewritten(found, functools.partial(rewrite, graph))
+
+
+def _rewritten(found: Findings, rewrite: Callable[[Any], Mapping[Any, Node]]) -> list[Outcome]:
     rows = [(fusion, each, row) for fusion, each in found for row in rows_of(each)]
-    calls: Mapping[Any, Node] = rewrite(graph, kept(found))
+    calls = rewrite(kept(found))
     if calls:
         safety_net.note_rewrite(place_of(next(iter(calls.values()))))
     return [
@@ -78,7 +110,7 @@ def _rewrite_with(fusions: list[Fusion[Any]], graph: Graph, settings: Settings) 
 
 
 def finish(graph: Graph, settings: Settings) -> None:
-    """The second pass, behind Inductor's own."""
+    """The second one, behind Inductor's own."""
     for node in graph.nodes:
         if nodes.namespace(node) == "fx_fusion":
             lowering.teach_lowering(node.target)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
@@ -48,6 +48,11 @@ class Row:
     in_place: bool
     bytes_saved: int
     reason: str | None
+    direction: Literal["forward", "backward"] = "forward"
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.module, self.source, self.kind, self.direction
 
     def declined(self, reason: str) -> Row:
         return replace(self, fused=False, bytes_saved=0, reason=reason)
@@ -67,7 +72,7 @@ class Break:
 
 @dataclass(frozen=True)
 class Report:
-    """The sites of one forward pass, in the order in which they run.
+    """The sites of one call, and of its backward if it has one.
 
     `parted` has those that would be fused but for the `breaks`.
     """
@@ -78,9 +83,10 @@ class Report:
 
     @property
     def counts(self) -> dict[str, int]:
-        """The recognised sites of each kind, fused or not."""
+        """The recognised sites of each kind in the forward pass, fused or not."""
         counted = [kind for fusion in FUSIONS for kind in fusion.counted]
-        return {kind: sum(row.kind == kind for row in self.sites) for kind in counted}
+        found = Counter(row.kind for row in self.sites if row.direction == "forward")
+        return {kind: found[kind] for kind in counted}
 
     def to_json(self) -> str:
         return json.dumps({"counts": self.counts, **asdict(self)}, indent=2)
@@ -93,8 +99,8 @@ class Report:
         return "\n".join(lines)
 
     def _sites_table(self) -> list[str]:
-        lost = set(map(_identity, self.parted))
-        rows = [row for row in self.sites if row.fused or _identity(row) not in lost]
+        lost = {row.identity for row in self.parted}
+        rows = [row for row in self.sites if row.fused or row.identity not in lost]
         rows += self.parted
         table = [("module", "source", "kind", "shape", "count", "saved", "outcome")]
         table += [_cells(row, count) for row, count in _folded(rows)]
@@ -131,10 +137,10 @@ def rows_of(found: Site[Any] | Declined) -> list[Row]:
 
 def parted_rows(unbroken: Iterable[Row], broken: Iterable[Row]) -> list[Row]:
     """The sites that only the model without its graph breaks has fused."""
-    spare, parted = Counter(_identity(row) for row in broken if row.fused), []
+    spare, parted = Counter(row.identity for row in broken if row.fused), []
     for row in (each for each in unbroken if each.fused):
-        spare[_identity(row)] -= 1
-        if spare[_identity(row)] < 0:
+        spare[row.identity] -= 1
+        if spare[row.identity] < 0:
             parted.append(replace(row.declined("a graph break parts it"), in_place=False))
     return parted
 
@@ -146,10 +152,6 @@ def break_at(stack_trace: str, reason: str) -> Break:
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-
-
-def _identity(row: Row) -> tuple[str, str, str]:
-    return row.module, row.source, row.kind
 
 
 def place_of(node: Node) -> str:
@@ -229,11 +231,14 @@ def _folded(rows: Iterable[Row]) -> list[tuple[Row, int]]:
 
 def _cells(row: Row, count: int) -> Any:
     shape = f"{row.dtype}[{', '.join(map(str, row.shape))}]"
+    is_forward = row.direction == "forward"
     if row.fused:
-        saved, outcome = _in_units(count * row.bytes_saved), "fused" + ", in place" * row.in_place
+        saved = _in_units(count * row.bytes_saved) if row.bytes_saved or is_forward else ""
+        outcome = "fused" + ", in place" * row.in_place
     else:
         saved, outcome = "", f"not fused: {row.reason}"
-    return row.module, row.source, row.kind, shape, str(count), saved, outcome
+    kind = row.kind if is_forward else f"{row.kind}, backward"
+    return row.module, row.source, kind, shape, str(count), saved, outcome
 
 
 def _in_units(count: float) -> str:

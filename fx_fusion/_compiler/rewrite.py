@@ -25,7 +25,7 @@ _Launch = tuple[Fusion[Any], list[Site[Any]]]
 def rewrite(graph: Graph, kept: Iterable[Finding[Site[Any]]]) -> dict[Site[Any], Node]:
     """The call that now computes each site. One that finds no place in the graph has none."""
     build, calls, made = Builder(graph), dict[Site[Any], Node](), list[Node]()
-    pending = sorted(_launches(kept), key=lambda each: max(each[1][-1].replaced), reverse=True)
+    pending = sorted(launches(kept), key=lambda each: max(each[1][-1].replaced), reverse=True)
     while pending:
         fusion, sites = pending.pop()
         if results := _replace(build, fusion, sites):
@@ -39,7 +39,7 @@ def rewrite(graph: Graph, kept: Iterable[Finding[Site[Any]]]) -> dict[Site[Any],
     return calls
 
 
-def _launches(kept: Iterable[Finding[Site[Any]]]) -> Iterator[_Launch]:
+def launches(kept: Iterable[Finding[Site[Any]]]) -> Iterator[_Launch]:
     groups: dict[Fusion[Any], list[list[Site[Any]]]] = defaultdict(list)
     for fusion, site in kept:
         if groups[fusion] and fusion.shares_launch(site, groups[fusion][-1]):
@@ -55,11 +55,9 @@ def _replace(build: Builder, fusion: Fusion[Any], sites: list[Site[Any]]) -> lis
     if anchor is None:
         return []
     build.anchor, build.origin = anchor, replaced[-1]
-    results, first = fusion.emit(sites, build), 0
-    for site in sites:
-        for output in site.outputs:
-            build.replace(output.node, build.view(results[first + output.result], output.ops))
-        first += 1 + max(output.result for output in site.outputs)
+    results = fusion.emit(sites, build)
+    for old, new in build.outputs(sites, results):
+        build.replace(old, new)
     return results
 
 

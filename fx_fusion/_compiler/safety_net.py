@@ -10,7 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import Graph, Node, map_arg
@@ -24,6 +24,7 @@ class _Attempt:
     """`suspect` says why a failure of this compilation may be ours."""
 
     suspect: str | None = None
+    restores: list[Callable[[], None]] = field(default_factory=list)
 
 
 _attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
@@ -39,6 +40,8 @@ def first_ours(ours: Callable[[], Any], stock: Callable[[], Any]) -> Any:
         failure = f"{attempt.suspect}: {_described(error)}"
     finally:
         _attempt.reset(token)
+    for restore in attempt.restores:
+        restore()
     compiled = stock()  # if this fails too, its error is the one that the user needs
     _warn(failure)
     return compiled
@@ -47,6 +50,12 @@ def first_ours(ours: Callable[[], Any], stock: Callable[[], Any]) -> Any:
 def note_rewrite(place: str) -> None:
     if attempt := _attempt.get():
         attempt.suspect = attempt.suspect or f"after it rewrote {place}"
+
+
+def before_rewriting(graph: Graph) -> None:
+    """For a graph of Dynamo's, from which stock Inductor would start over."""
+    if attempt := _attempt.get():
+        attempt.restores.insert(0, _checkpoint(graph))
 
 
 @contextlib.contextmanager
@@ -86,6 +95,8 @@ def _checkpoint(graph: Graph) -> Callable[[], None]:
             node.args, node.kwargs = (), {}
         for node in added:
             graph.erase_node(node)
+        if (module := graph.owning_module) is not None:
+            module.recompile()
 
     return restore
 

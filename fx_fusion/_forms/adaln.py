@@ -29,6 +29,11 @@ class Residual(Form, Generic[T]):
     limit: float | None = None
     earlier: tuple[Addend[T], ...] = ()
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is `base + gate · norm(x)` at most, which the backward kernel takes."""
+        return len(self.gates) <= 1 and self.limit is None and not self.earlier
+
 
 @dataclass(frozen=True)
 class Modulation(Form, Generic[T]):

@@ -10,6 +10,7 @@ It is parsed, never evaluated. Exported programs store it, so what parses today 
 import ast
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
@@ -18,8 +19,18 @@ import torch
 
 from fx_fusion._forms.activation import Activation, Columns
 from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
+from fx_fusion._forms.backward import (
+    AdaLNBackward,
+    BranchBackward,
+    Gradient,
+    HeadsBackward,
+    ModulationBackward,
+    NormBackward,
+    NormRopeBackward,
+    RowsBackward,
+)
 from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
-from fx_fusion._forms.form import Form, fields_of, map_tensors
+from fx_fusion._forms.form import Field, Form, Role, fields_of, map_tensors
 from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
 from fx_fusion._forms.sink import Codes, Operation, Scale, Sink
 
@@ -30,6 +41,8 @@ _STORED = (
     Rotation, Heads, Joined, NormRope,
     Addend, Residual, Modulation, Rows, AdaLN,
     Columns, Activation,
+    Gradient, NormBackward, HeadsBackward, NormRopeBackward,
+    ModulationBackward, BranchBackward, RowsBackward, AdaLNBackward,
 )  # fmt: skip
 _FORMS = {form.__name__: form for form in _STORED}
 # Every dtype parses, so that the op's own check can name the argument that has a wrong one.
@@ -46,6 +59,29 @@ class Name:
 
 def encode(names: Sequence[Name], form: Form) -> str:
     return f"{', '.join(name.text for name in names)} -> {_spell(form)}"
+
+
+def arguments(form: Form) -> tuple[list[Any], list[Any], str]:
+    """The `inputs`, `operands` and `form` of an op, for a form that holds tensors or nodes."""
+    inputs: list[tuple[Any, Name]] = []
+    operands: dict[Any, Name] = {}
+    counts = Counter[str]()
+
+    def name_of(tensor: Any, field: Field) -> Name:
+        if field.role is not Role.INPUT and tensor in operands:
+            return operands[tensor]
+        stem = "t" if field.role is Role.TERM else field.name
+        name = Name(f"{stem}{counts[stem]}")
+        counts[stem] += 1
+        if field.role is Role.INPUT:
+            inputs.append((tensor, name))
+        else:
+            operands[tensor] = name
+        return name
+
+    named = map_tensors(form, name_of)
+    text = encode([*(name for _, name in inputs), *operands.values()], named)
+    return [tensor for tensor, _ in inputs], list(operands), text
 
 
 @functools.lru_cache(maxsize=1024)

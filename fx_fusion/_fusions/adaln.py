@@ -28,6 +28,7 @@ class AdaLNFusion(KernelFusion[AdaLN[View]]):
     op = library.functional
     twins: ClassVar = {library.functional: library.in_place}
     counted = ("modulate",)
+    is_differentiable = True
 
     def find(self, scan: Scan) -> Iterable[_Site | Declined]:
         return find_adaln(scan)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -10,13 +10,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._inductor import graphs
+from fx_fusion._inductor.probe import PROVENANCE
 from fx_fusion.patterns.algebra.views import Op, View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
 from fx_fusion.patterns.graph.sizes import as_size
-
-# "custom" holds the user's annotations, such as the stream that a node runs on.
-_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+from fx_fusion.patterns.sites.site import Site
 
 
 class Builder:
@@ -35,7 +34,7 @@ class Builder:
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update(
-            {key: self.origin.meta[key] for key in _PROVENANCE if key in self.origin.meta}
+            {key: self.origin.meta[key] for key in PROVENANCE if key in self.origin.meta}
         )
         node.meta["val"] = graphs.run_fake(target, *args, **kwargs)
         return node
@@ -54,6 +53,16 @@ class Builder:
         self.successors[node] = successor
         node.replace_all_uses_with(successor)
         refresh_views(successor)
+
+    def outputs(
+        self, sites: Sequence[Site[Any]], results: Sequence[Node]
+    ) -> Iterator[tuple[Node, Node]]:
+        """Each node that the sites replace, and its view of the results of their launch."""
+        first = 0
+        for site in sites:
+            for output in site.outputs:
+                yield output.node, self.view(results[first + output.result], output.ops)
+            first += 1 + max(output.result for output in site.outputs)
 
     def tensor(self, view: View) -> Node:
         """A site's operand, on the device of `origin`."""

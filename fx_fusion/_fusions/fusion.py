@@ -31,6 +31,7 @@ class Fusion(abc.ABC, Generic[F]):
     twins: ClassVar[Mapping[Any, Any]] = {}  # its part of the in-place map
     counted: ClassVar[tuple[str, ...]] = ()  # the kinds that a report's `counts` always has
     goes_first: ClassVar[bool] = False  # whether it rewrites the graph before the others look
+    is_differentiable: ClassVar[bool] = False  # whether it is made in training graphs too
 
     @abc.abstractmethod
     def find(self, scan: Scan) -> Iterable[Site[F] | Declined]:

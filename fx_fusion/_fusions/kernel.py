@@ -2,7 +2,6 @@
 
 import abc
 import operator
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -18,7 +17,6 @@ from fx_fusion._forms import (
     map_tensors,
     tensors_of,
 )
-from fx_fusion._forms.codec import Name
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, F, Fusion
 from fx_fusion.patterns.algebra.views import View
@@ -53,27 +51,11 @@ class KernelFusion(Fusion[F]):
         return width_symbols(site)
 
     def call(self, form: Any, build: Builder) -> list[Node]:
-        inputs: list[tuple[Node, Name]] = []
-        operands: dict[Node, Name] = {}
-        counts = Counter[str]()
-
-        def name_of(view: View, field: Field) -> Name:
+        def node_of(view: View, field: Field) -> Node:
             is_large = field.role in (Role.INPUT, Role.STREAM)
-            node = self.rows(view, build) if is_large else build.tensor(view)
-            if field.role is not Role.INPUT and node in operands:
-                return operands[node]
-            stem = "t" if field.role is Role.TERM else field.name
-            name = Name(f"{stem}{counts[stem]}")
-            counts[stem] += 1
-            if field.role is Role.INPUT:
-                inputs.append((node, name))
-            else:
-                operands[node] = name
-            return name
+            return self.rows(view, build) if is_large else build.tensor(view)
 
-        named = map_tensors(form, name_of)
-        text = codec.encode([*(name for _, name in inputs), *operands.values()], named)
-        call = build.call(self.op, [node for node, _ in inputs], list(operands), text)
+        call = build.call(self.op, *codec.arguments(map_tensors(form, node_of)))
         return [build.call(operator.getitem, call, at) for at in range(len(nodes.value(call)))]
 
     def rows(self, view: View, build: Builder) -> Node:

@@ -29,6 +29,7 @@ class NormRopeFusion(KernelFusion[NormRope[View]]):
     op = library.functional
     twins: ClassVar = {library.functional: library.in_place}
     counted = ("norm_rope", "norm_only", "rope_only")
+    is_differentiable = True
 
     def find(self, scan: Scan) -> Iterable[_Site | Declined]:
         return find_norm_rope(scan)

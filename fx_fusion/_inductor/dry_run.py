@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from fx_fusion._inductor import tracing
 
@@ -17,24 +17,38 @@ class _PassesDone(BaseException):
     """Leaves `compile_fx`, which would wrap an ordinary exception, before it generates code."""
 
 
-def run_passes_only(module: GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
-    """Takes a graph through Inductor as far as its last post-grad pass, past all caches."""
+def run_passes_only(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any],
+    *,
+    before_backward: Callable[[Graph], None] | None = None,
+) -> None:
+    """Takes a graph through Inductor as far as its last post-grad pass, past all caches.
+
+    A backward graph follows only with `before_backward`, which is then given the forward one.
+    """
+    from functorch.compile import make_boxed_func
     from torch._inductor import compile_fx
     from torch._inductor.virtualized import V
 
     def passes(graph: GraphModule, inputs: Sequence[Any], **context: Any) -> Any:
+        is_inference = context.get("is_inference", False)
         compile_fx.view_to_reshape(graph)
         with enable_python_dispatcher(), torch.no_grad():
             mode = compile_fx.fake_tensor_prop(graph, inputs)
             with V.set_fake_mode(mode):
-                compile_fx._recursive_post_grad_passes(graph, context.get("is_inference", False))
-        raise _PassesDone
+                compile_fx._recursive_post_grad_passes(graph, is_inference)
+        if is_inference or context.get("is_backward") or not before_backward:
+            raise _PassesDone
+        before_backward(graph.graph)
+        return make_boxed_func(graph.forward)
 
     patches = {**options, "fx_graph_cache": False, "shape_padding": False}
     if any(isinstance(each, torch.Tensor) and each.is_meta for each in inputs):
         patches["joint_graph_constant_folding"] = False  # it drops all work on the meta device
-    no_cache = torch._functorch.config.patch(enable_autograd_cache=False)
-    with no_cache, contextlib.suppress(_PassesDone):
+    flags = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+    with torch._functorch.config.patch(flags), contextlib.suppress(_PassesDone):
         compile_fx.compile_fx(module, inputs, inner_compile=passes, config_patches=patches)
 
 

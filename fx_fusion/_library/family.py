@@ -65,7 +65,7 @@ class Family(abc.ABC, Generic[F]):
 
     @abc.abstractmethod
     def results(self, form: F) -> list[tuple[Result, list[Strided]]]:
-        """Each result, and the `x` of each piece that it joins."""
+        """Each result, and the `x` of each piece that it joins, if it joins any."""
 
     @abc.abstractmethod
     def reference(self, form: Any) -> list[list[Tensor]]:
@@ -141,7 +141,7 @@ class Plan:
         for x in sources:
             parts.append(whole.narrow(dim, start, x.shape[dim]))
             start += x.shape[dim]
-        return parts
+        return parts or [whole]
 
     def allocate(self) -> list[Tensor]:
         return [result.allocate(self.device) for result in self.fresh]

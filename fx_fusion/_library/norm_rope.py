@@ -1,8 +1,11 @@
 """`fx_fusion::norm_rope`: QK norm and RoPE of any number of tensors, in one launch."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from torch import Tensor
 
-from fx_fusion._forms import ACTIVATION_DTYPES, Heads, NormRope, Role, tensors_of
+from fx_fusion._forms import ACTIVATION_DTYPES, Heads, NormRope, Role, Rotation, tensors_of
 from fx_fusion._library import checks, reference
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import Family, Result
@@ -26,7 +29,7 @@ class NormRopeFamily(Family[NormRope[Strided]]):
             require(result.pieces, "pieces", "at least one", "none")
             first = result.pieces[0].x
             for piece in result.pieces:
-                _check_piece(piece)
+                check_piece(piece)
                 x = piece.x
                 same = all(x.shape[dim] == first.shape[dim] for dim in (0, 2, 3))
                 require(same, x.name, f"the batch and heads of {list(first.shape)}", list(x.shape))
@@ -60,7 +63,7 @@ class NormRopeFamily(Family[NormRope[Strided]]):
             program.add_task(task, tiling)
 
 
-def _check_piece(piece: Heads[Strided]) -> None:
+def check_piece(piece: Heads[Strided]) -> None:
     x, rotation = piece.x, piece.rotation
     checks.check_input(x, piece.source, x.shape)
     require(len(x.shape) == 4, x.name, "[batch, tokens, heads, channels]", list(x.shape))
@@ -87,38 +90,48 @@ def _reference(piece: Heads[Tensor]) -> Tensor:
     return reference.rotate(reference.normalise(x, piece.norm), piece.rotation)
 
 
+def vector_for(x: Strided, rotation: Rotation[Strided] | None) -> int:
+    pairs, width = rotation.cos.shape[-2] if rotation else 0, x.shape[-1]
+    lengths = (pairs, width // 2) if _half(rotation) else (2 * pairs, width)
+    return widest_vector(x.dtype.itemsize, *lengths)
+
+
+def has_head_tables(rotation: Rotation[Strided] | None) -> bool:
+    return bool(rotation and rotation.cos.broadcast_strides(5)[2])
+
+
+def work_on_heads(
+    shape: Sequence[int], rotation: Rotation[Strided] | None, across: bool, vector: int, loads: int
+) -> Work:
+    """Gives a thread `loads` vectors: first of one head, and then of more heads."""
+    *sizes, width = shape
+    span = 2 if _half(rotation) else 1
+    chunks = min(loads, span * -(-width // (vector * span * WARP)))
+    items = _items(sizes[2], most=max(1, loads // chunks))
+    half = _half(rotation)
+    return Work(tuple(sizes), width, vector, chunks, items, half, across, items_are_heads=True)
+
+
+def _half(rotation: Rotation[Strided] | None) -> int:
+    return rotation.cos.shape[-2] if rotation and not rotation.interleaved else 0
+
+
 def _work(piece: Heads[Strided], in_place: bool) -> Work:
     """See "Launch shapes" in docs/performance.md for the measurements behind these choices."""
     x, rotation = piece.x, piece.rotation
-    *sizes, width = x.shape
+    *_, heads, width = x.shape
     across = piece.norm is not None and piece.norm.across_heads
-    has_head_tables = bool(rotation and rotation.cos.broadcast_strides(5)[2])
-    pairs = rotation.cos.shape[-2] if rotation else 0
-    half = pairs if rotation and not rotation.interleaved else 0
-    lengths = (half, width // 2) if half else (2 * pairs, width)
-    vector, loads = widest_vector(x.dtype.itemsize, *lengths), _LOADS
+    vector, loads = vector_for(x, rotation), _LOADS
     # A block that waits at a barrier needs many others beside it, which takes few registers.
-    is_lean = across and not has_head_tables and _is_plain(piece)
-    if has_head_tables:
+    is_lean = across and not has_head_tables(rotation) and _is_plain(piece)
+    if has_head_tables(rotation):
         loads //= 2  # the tables take the other half of the registers
-    elif rotation is None and WARP * vector < width * (sizes[2] if across else 1) <= _SHORT_ROW:
+    elif rotation is None and WARP * vector < width * (heads if across else 1) <= _SHORT_ROW:
         loads //= 2  # there is no table for more loads to share
-    elif is_lean and half and vector == 8:
+    elif is_lean and _half(rotation) and vector == 8:
         vector, loads = 4, 2 * loads  # the same bytes, from half as many columns of the tables
-    span = 2 if half else 1
-    chunks = min(loads, span * -(-width // (vector * span * WARP)))
-    return Work(
-        tuple(sizes),
-        width,
-        vector,
-        chunks,
-        _items(sizes[2], most=max(1, loads // chunks)),
-        half,
-        across,
-        items_are_heads=True,
-        streams=in_place and not across,
-        resident=_LEAN_THREADS if is_lean else 0,
-    )
+    work = work_on_heads(x.shape, rotation, across, vector, loads)
+    return replace(work, streams=in_place and not across, resident=_LEAN_THREADS if is_lean else 0)
 
 
 def _is_plain(piece: Heads[Strided]) -> bool:

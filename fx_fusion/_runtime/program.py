@@ -85,6 +85,9 @@ class Program:
         traits = tiling.is_even, "Role::streamed" if work.streams else "Role::activation"
         return self._alias("Tile", template("Tile", at, tiling.threads, *shape, *traits))
 
+    def run(self, tokens: int, length: int) -> str:
+        return template("Run", self._append(tokens), length)
+
     def scalar(self, value: float | None) -> str:
         if value is None:
             return ABSENT

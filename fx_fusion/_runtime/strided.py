@@ -38,6 +38,14 @@ class Strided:
         offset = self.offset + index * self.strides[-1]
         return replace(self, shape=self.shape[:-1], strides=self.strides[:-1], offset=offset)
 
+    def permute(self, order: Sequence[int]) -> Strided:
+        """Adds dimensions in front first, as broadcasting would."""
+        added = len(order) - len(self.shape)
+        shape, strides = (1,) * added + self.shape, (0,) * added + self.strides
+        return replace(
+            self, shape=tuple(shape[d] for d in order), strides=tuple(strides[d] for d in order)
+        )
+
     def broadcast_strides(self, rank: int) -> tuple[int, ...]:
         """Byte strides for `rank` dimensions, with 0 wherever the tensor does not vary."""
         own = zip(self.shape, self.strides, strict=True)

@@ -144,7 +144,8 @@ def _run(
     if in_place and len(form.outputs) == 1 and torch.compiler.is_exporting():
         # torch cannot load a program in which an op returns an empty list.
         return x.copy_(*call.run(library.functional, form, writes=False))
-    results = call.run(library.in_place if in_place else library.functional, form, writes=in_place)
+    op = library.in_place if in_place else library.functional
+    results = call.run(op, form, writes=in_place, differentiable=quantise is None)
     results = [x, *results] if in_place else results
     return results[0] if len(results) == 1 else tuple(results)
 

@@ -16,11 +16,6 @@ _encode = functools.lru_cache(maxsize=1024)(codec.encode)
 def tensor_argument(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name}: expected no gradient, as the fused ops have no backward, got a tensor that "
-            "requires one; call under torch.no_grad()"
-        )
     return value
 
 
@@ -44,10 +39,22 @@ class Call:
         self._operands[key := Name(name)] = tensor_argument(name, tensor)
         return key
 
-    def run(self, op: Any, form: Form, *, writes: bool) -> Any:
+    def run(self, op: Any, form: Form, *, writes: bool, differentiable: bool = True) -> Any:
+        if writes or not differentiable:
+            self._refuse_gradients("a write in place" if writes else "a quantiser")
         inputs = list(self._inputs.values())
         text = _encode((*self._inputs, *self._operands), form)
         results = op(inputs, list(self._operands.values()), text)
         if writes:
             torch.autograd.graph.increment_version([x for x in inputs if not x.is_inference()])
         return results
+
+    def _refuse_gradients(self, cause: str) -> None:
+        for name, tensor in (
+            (self._inputs | self._operands).items() if torch.is_grad_enabled() else ()
+        ):
+            if tensor.requires_grad:
+                raise ValueError(
+                    f"{name.text}: expected no gradient, as {cause} has no backward, got a tensor "
+                    "that requires one; call under torch.no_grad()"
+                )

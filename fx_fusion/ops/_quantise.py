@@ -62,7 +62,7 @@ def quantise(
     given = None if scale is None else call.operand("scale", scale)
     sink = plain_sink("dtype", dtype, None if group is None else int(group), given)
     form = Activation((Columns(name, activation or "identity", other),), x.dtype, sink)
-    codes, *scales = call.run(library.functional, form, writes=False)
+    codes, *scales = call.run(library.functional, form, writes=False, differentiable=False)
     return codes, scales[0] if scale is None else scale
 
 

@@ -6,7 +6,7 @@ Before                                      After
 """
 
 import itertools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -71,21 +71,20 @@ _Pieces = list[tuple[Range, _Piece]]
 def find_adaln(scan: Scan) -> list[_Found]:
     """If a site turns out to read a sum that an earlier one did not store, that one must."""
     norms = {norm: each for norm, each in scan.once(find_norms).items() if norm not in scan.claimed}
-    finder = _Finder(norms, scan.drains, must_store=())
+    finder = _Finder(scan, norms, must_store=set(scan.graph.nodes) if scan.for_training else ())
     found = list(finder.sites())
     leaves = [leaf for site in found if isinstance(site, Site) for leaf in site.leaves]
     read = nodes.ancestors(leaves, lambda n: n.all_input_nodes if op(n) in nodes.MOVES else ())
     missed = finder.unstored.intersection(read)
-    found = list(_Finder(norms, scan.drains, missed).sites()) if missed else found
+    found = list(_Finder(scan, norms, missed).sites()) if missed else found
     scan.claimed.update(node for each in found for node in each.replaced)
     return found
 
 
 class _Finder:
-    def __init__(
-        self, norms: Norms, drains: Mapping[Node, Drain], must_store: Container[Node]
-    ) -> None:
-        self._norms, self._drains, self._must_store = norms, drains, must_store
+    def __init__(self, scan: Scan, norms: Norms, must_store: Container[Node]) -> None:
+        self._norms, self._drains, self._must_store = norms, scan.drains, must_store
+        self._for_training = scan.for_training
         self.unstored: set[Node] = set()
         self._norm_of: dict[Node, Node] = {}  # by modulation
         self._roots: dict[Node, list[Node]] = {}
@@ -183,6 +182,8 @@ class _Finder:
             match = residual_at(x, span, self._norms, operands, self.unstored)
             own = nodes.dtype(match.x.node), operands.dtype
             is_free = match.total not in self._taken
+            if self._for_training and not match.residual.is_plain:
+                raise Unproved("the backward kernel takes no clamp, and one gate")
             return match if is_free and not lost_rounding(match.chain[-1].rounded, *own) else None
         return None
 
@@ -191,7 +192,10 @@ class _Finder:
         leaves = [each.node for _, piece in pieces for each in tensors_of(piece.form)]
         outputs = list(self._stored_sums(pieces, shape, between(ends, leaves)))
         sum_dtype = _sum_dtype(outputs, pieces, dtypes)
-        rows = (views.of_form(_with_sources(p.form, p.operands), span.axes) for span, p in pieces)
+        is_stored = outputs and all(each.keeps_strides for each in outputs)
+        if self._for_training and not is_stored and any(piece.residual for _, piece in pieces):
+            raise Unproved("the backward reads the sum, which is not to be stored as it lies")
+        rows = (views.of_form(self._with_sources(piece), span.axes) for span, piece in pieces)
         drained = [self._drained(end, axes) for end in ends]
         sinks = tuple(each and each[1] for each in drained) if any(drained) else ()
         form = AdaLN(tuple(rows), dtypes, sum_dtype, sinks)
@@ -210,6 +214,17 @@ class _Finder:
             raise Unproved("it is a plain norm, or an operand is computed from a result")
         self._taken.update(node for _, piece in pieces for node in piece.claims)
         return site.unless(_lost_rounding(pieces, sum_dtype, dtypes))
+
+    def _with_sources(self, piece: _Piece) -> Rows[Element]:
+        form, operands = piece.form, piece.operands
+        if self._for_training:
+            return form
+        if form.residual:
+            earlier = [(each, *source_at(each.branch, operands)) for each in form.residual.earlier]
+            addends = tuple(Addend(branch, each.gates, source) for each, branch, source in earlier)
+            form = replace(form, residual=replace(form.residual, earlier=addends))
+        x, source = source_at(form.x, operands)
+        return replace(form, x=x, source=source)
 
     def _as_drained(self, end: Node) -> Node:
         """The rounding of `end` that a drain takes, if nothing needs `end` as it is."""
@@ -291,12 +306,3 @@ def _subjects(piece: _Piece) -> Iterator[Subject]:
 
 def _values(pieces: _Pieces) -> Size:
     return sum(views.extent(each) for _, piece in pieces for each in tensors_of(piece.form))
-
-
-def _with_sources(form: Rows[Element], operands: Operands) -> Rows[Element]:
-    if form.residual:
-        earlier = [(each, *source_at(each.branch, operands)) for each in form.residual.earlier]
-        addends = tuple(Addend(branch, each.gates, source) for each, branch, source in earlier)
-        form = replace(form, residual=replace(form.residual, earlier=addends))
-    x, source = source_at(form.x, operands)
-    return replace(form, x=x, source=source)

@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims  # noqa: F401  (defines prims.fma)
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._sympy.functions import Max
 
 
@@ -80,6 +80,11 @@ def restrided_outputs(output: Node) -> set[Node]:
     visible = set(output.meta.get("user_visible_output_idxs", ()))
     others = {each for at, each in enumerate(results) if at not in visible}
     return {results[at] for at in visible} - others
+
+
+def is_a_backward(graph: Graph) -> bool:
+    """Whether `graph` is the backward half of a training graph."""
+    return any(node.name.startswith("tangents_") for node in graph.find_nodes(op="placeholder"))
 
 
 def on_real_tensors() -> contextlib.AbstractContextManager[Any]:

@@ -27,7 +27,7 @@ from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.graph.sizes import product
-from fx_fusion.patterns.norm.norms import Norms, find_norms
+from fx_fusion.patterns.norm.norms import find_norms
 from fx_fusion.patterns.norm_rope.attention import is_qk_norm
 from fx_fusion.patterns.norm_rope.heads import HeadsReader, Piece
 from fx_fusion.patterns.norm_rope.layout import as_views, batch_tokens_heads, is_heads_first
@@ -51,7 +51,7 @@ def find_norm_rope(scan: Scan) -> list[_Found]:
     """Claims the norms of its sites, and those in front of what is almost a rotation."""
     norms = scan.once(find_norms)
     rotations, misses = find_rotations(scan.graph, norms)
-    finder, found = _Finder(norms, rotations, scan.once(rigid_nodes)), list[_Found]()
+    finder, found = _Finder(scan, rotations), list[_Found]()
     for seed in [*rotations, *(norm for norm in norms if is_qk_norm(norm, norms[norm]))]:
         if seed not in finder.taken:
             found.append(finder.site(seed))
@@ -74,8 +74,10 @@ def find_norm_rope(scan: Scan) -> list[_Found]:
 
 
 class _Finder:
-    def __init__(self, norms: Norms, rotations: dict[Node, Pairing], rigid: set[Node]) -> None:
-        self._norms, self._rotations, self._rigid = norms, rotations, rigid
+    def __init__(self, scan: Scan, rotations: dict[Node, Pairing]) -> None:
+        self._norms = norms = scan.once(find_norms)
+        self._rotations, self._has_sources = rotations, not scan.for_training
+        self._rigid = set(scan.graph.nodes) if scan.for_training else scan.once(rigid_nodes)
         self._reader = HeadsReader(norms, rotations)
         self._norms_of: dict[Node, list[Node]] = defaultdict(list)  # by what they normalise
         for norm, statistic in norms.items():
@@ -127,7 +129,8 @@ class _Finder:
         for span, piece in described.pieces:
             by_name = {axis.name: axis for axis in span.axes}
             rows = [by_name.get(name, Axis("", 1)) for name in order]
-            x, source = source_at(piece.form.x, Operands(nodes.dtype(end), span.axes[-1]))
+            x, operands = piece.form.x, Operands(nodes.dtype(end), span.axes[-1])
+            x, source = source_at(x, operands) if self._has_sources else (x, None)
             forms.append(as_views(replace(piece.form, x=x, source=source), rows, span.axes[-1]))
             rounded = piece.norm[1].rounded if piece.norm else frozenset()
             if piece.rotation:  # float64 is there for the angles, which the tables hold already

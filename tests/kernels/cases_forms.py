@@ -19,26 +19,13 @@ from fx_fusion._forms import (
     Norm,
     NormRope,
     Residual,
-    Role,
     Rotation,
     Rows,
     codec,
-    map_tensors,
-    tensors_of,
 )
 
 
-def arguments_of(form):
-    """The `(inputs, operands, form)` of an op, for a form that holds tensors."""
-    inputs = list(tensors_of(form, Role.INPUT))
-    others = tensors_of(form, *set(Role) - {Role.INPUT})
-    operands = list({id(tensor): tensor for tensor in others}.values())
-    names = {id(tensor): codec.Name(f"t{i}") for i, tensor in enumerate(inputs + operands)}
-    named = map_tensors(form, lambda tensor, _: names[id(tensor)])
-    return inputs, operands, codec.encode(list(names.values()), named)
-
-
-def _coefficient(coefficient, absent):
+def value_of(coefficient, absent):
     if coefficient is None:
         return absent
     total = exact(coefficient.constant)
@@ -52,15 +39,15 @@ def _coefficient(coefficient, absent):
 def read(x, source):
     if source is None:
         return exact(x)
-    scales = [_coefficient(scale, 1) for scale in source.scales]
-    return math.prod(scales, start=exact(x)) + _coefficient(source.bias, 0)
+    scales = [value_of(scale, 1) for scale in source.scales]
+    return math.prod(scales, start=exact(x)) + value_of(source.bias, 0)
 
 
-def _norm(x, norm):
+def normed(x, norm):
     if norm is None:
         return x
     x = normalised(x, norm.kind, norm.eps, (-2, -1) if norm.across_heads else (-1,))
-    return x * norm.gain * _coefficient(norm.weight, 1) + _coefficient(norm.bias, 0)
+    return x * norm.gain * value_of(norm.weight, 1) + value_of(norm.bias, 0)
 
 
 def _rotation(x, rotation):
@@ -71,28 +58,28 @@ def _rotation(x, rotation):
     return rotated(x, cos, sin, rotation.interleaved, rotation.signs)
 
 
-def _heads(piece):
+def heads_of(piece):
     x = read(piece.x, piece.source)
     if piece.rotate_first:
-        return _norm(_rotation(x, piece.rotation), piece.norm)
-    return _rotation(_norm(x, piece.norm), piece.rotation)
+        return normed(_rotation(x, piece.rotation), piece.norm)
+    return _rotation(normed(x, piece.norm), piece.rotation)
 
 
-def _sum(piece):
+def sum_of(piece):
     total, residual = read(piece.x, piece.source), piece.residual
     if residual is None:
         return total
-    addends = Addend(_norm(total, residual.norm), residual.gates), *residual.earlier
+    addends = Addend(normed(total, residual.norm), residual.gates), *residual.earlier
     total = exact(residual.base)
     for addend in addends:
-        gates = [_coefficient(gate, 1) for gate in addend.gates]
+        gates = [value_of(gate, 1) for gate in addend.gates]
         total = total + math.prod(gates, start=exact(1.0) * read(addend.branch, addend.source))
     return total if residual.limit is None else total.clamp(-residual.limit, residual.limit)
 
 
 def run_norm_rope(space, form, in_place):
-    wanted = [cat([_heads(piece) for piece in result.pieces], 1) for result in form.results]
-    inputs, operands, text = arguments_of(form)
+    wanted = [cat([heads_of(piece) for piece in result.pieces], 1) for result in form.results]
+    inputs, operands, text = codec.arguments(form)
     space.remember()
     if in_place:
         torch.ops.fx_fusion.norm_rope_(inputs, operands, text)
@@ -108,8 +95,8 @@ def run_norm_rope(space, form, in_place):
 
 def run_adaln(space, form, in_place):
     """Returns the modulated results, which must all be stored, and the codes and scales."""
-    sums = [_sum(piece) for piece in form.pieces]
-    inputs, operands, text = arguments_of(form)
+    sums = [sum_of(piece) for piece in form.pieces]
+    inputs, operands, text = codec.arguments(form)
     space.remember()
     if in_place:
         rest = torch.ops.fx_fusion.adaln_(inputs, operands, text)
@@ -125,8 +112,8 @@ def run_adaln(space, form, in_place):
         parts = []
         for total, piece in zip(sums, form.pieces, strict=True):
             modulation = piece.modulations[index]
-            scale, shift = _coefficient(modulation.scale, 1), _coefficient(modulation.shift, 0)
-            parts.append(_norm(total, piece.norm) * scale + shift)
+            scale, shift = value_of(modulation.scale, 1), value_of(modulation.shift, 0)
+            parts.append(normed(total, piece.norm) * scale + shift)
         space.assert_result(got, cat(parts, -2), dtype)
     space.assert_untouched(but=inputs * in_place)
     return values, quantised

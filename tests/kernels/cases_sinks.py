@@ -9,7 +9,7 @@ from functools import partial
 import cases_forms
 import eager_quantisers as eager
 import torch
-from cases_forms import arguments_of, modulation, of, read, turn
+from cases_forms import modulation, of, read, turn
 from cases_norm_rope import EPS, in_turn, near
 from float64_formulas import activated, cat
 from torch import bfloat16, float16, float32, int8, int32
@@ -27,6 +27,7 @@ from fx_fusion._forms import (
     Residual,
     Rows,
     Source,
+    codec,
 )
 
 CASES = {}
@@ -63,7 +64,9 @@ def run_activation(space, pieces, quantiser, dtype=bfloat16):
     )
     sink = quantiser and replace(quantiser.sink, keep=keep)
     space.remember()
-    results = torch.ops.fx_fusion.activation(*arguments_of(Activation(tuple(pieces), dtype, sink)))
+    results = torch.ops.fx_fusion.activation(
+        *codec.arguments(Activation(tuple(pieces), dtype, sink))
+    )
     if keep or sink is None:
         value = results.pop(0)
         space.assert_result(value, cat(wanted, -1), dtype)
@@ -137,7 +140,7 @@ def through_ops(space, dtype, group=None, **options):
     x[0, 0] = 0
     results = ops.quantise(x, dtype, gate=gate, group=group, **options)
     piece = Columns(x, options.get("activation", "identity"), gate)
-    (value,) = torch.ops.fx_fusion.activation(*arguments_of(Activation((piece,), bfloat16)))
+    (value,) = torch.ops.fx_fusion.activation(*codec.arguments(Activation((piece,), bfloat16)))
     assert_quantised(space, results, value, eager.of_ops(dtype, group))
 
 

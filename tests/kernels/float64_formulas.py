@@ -12,6 +12,7 @@ import torch
 UNIT = 2.0**-24  # the relative error of one float32 rounding
 SUM_UNITS = 8  # of a sum in any sensible order, relative to the sum of the magnitudes
 FUNCTION_UNITS = 4  # CUDA documents 2 ulp for rsqrtf and tanhf
+GRADIENT_UNITS = 32  # of a norm's backward and a sum over tokens, relative to the largest result
 QUICK_UNITS = 64  # of an activation on its way to 16 bits, whose own rounding is 8,192 or more
 
 # In forms that lose nothing in the negative tail.

@@ -3,17 +3,13 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fx_fusion._library.activation import ActivationFamily
-from fx_fusion._library.adaln import AdaLNFamily
-from fx_fusion._library.family import Op
-from fx_fusion._library.norm_rope import NormRopeFamily
+from fx_fusion._library.family import OPS, Op
 
 # Shared by all calls, as the registered ones are, so that a stale plan would show.
 _OPS = {
-    getattr(torch.ops.fx_fusion, family.name + "_" * in_place).default: Op(family, in_place)
-    for family in (NormRopeFamily(), AdaLNFamily())
-    for in_place in (False, True)
-} | {torch.ops.fx_fusion.activation.default: Op(ActivationFamily(), in_place=False)}
+    getattr(torch.ops.fx_fusion, name).default: Op(op.family, op.in_place)
+    for name, op in OPS.items()
+}
 
 
 class Launches(TorchDispatchMode):

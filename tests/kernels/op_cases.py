@@ -4,6 +4,7 @@ A case takes a `Workspace`, calls an op, and checks both the values and the memo
 """
 
 import cases_adaln
+import cases_backward
 import cases_forms
 import cases_norm_rope
 import cases_sinks
@@ -12,7 +13,7 @@ from workspace import Workspace
 
 CASES = {
     f"{module.__name__.removeprefix('cases_')}-{name}": case
-    for module in (cases_norm_rope, cases_adaln, cases_forms, cases_sinks)
+    for module in (cases_norm_rope, cases_adaln, cases_forms, cases_sinks, cases_backward)
     for name, case in module.CASES.items()
 }
 

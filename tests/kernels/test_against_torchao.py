@@ -5,11 +5,10 @@ from dataclasses import replace
 import eager_quantisers as eager
 import pytest
 import torch
-from cases_forms import arguments_of
 from harness import DEVICES
 
 from fx_fusion import ops
-from fx_fusion._forms import Activation, Columns, Operation
+from fx_fusion._forms import Activation, Columns, Operation, codec
 
 ao = pytest.importorskip("torchao.quantization")
 
@@ -27,7 +26,7 @@ def through(sink, x):
     codes = replace(sink.codes, steps=on_device(sink.codes.steps))
     scales = tuple(replace(scale, steps=on_device(scale.steps)) for scale in sink.scales)
     form = Activation((Columns(x),), x.dtype, replace(sink, codes=codes, scales=scales))
-    return torch.ops.fx_fusion.activation(*arguments_of(form))
+    return torch.ops.fx_fusion.activation(*codec.arguments(form))
 
 
 def activations(device):

@@ -6,7 +6,6 @@ import math
 
 import pytest
 import torch
-from cases_forms import arguments_of
 from eager_quantisers import assert_same_bits
 from float64_formulas import ACTIVATIONS
 from host_rig import Rig
@@ -16,7 +15,7 @@ from torch import float8_e4m3fn as e4m3
 from torch import float8_e5m2 as e5m2
 from torch.nn import functional as F
 
-from fx_fusion._forms import SATURATING_DTYPES, Activation, Codes, Columns, Sink, range_of
+from fx_fusion._forms import SATURATING_DTYPES, Activation, Codes, Columns, Sink, codec, range_of
 
 PLACES = [
     "reference",
@@ -42,12 +41,12 @@ def encode(x, scales, dtype, clamped):
     options = {"to_integer": dtype == int8 and clamped, "saturate": dtype in SATURATING_DTYPES}
     sink = Sink(Codes(dtype, given=scales, low=low, high=high, **options))
     form = Activation((Columns(x.expand(len(scales), *x.shape)),), x.dtype, sink)
-    return torch.ops.fx_fusion.activation(*arguments_of(form))[0]
+    return torch.ops.fx_fusion.activation(*codec.arguments(form))[0]
 
 
 def activate(x, function):
     form = Activation((Columns(x, function),), x.dtype)
-    return torch.ops.fx_fusion.activation(*arguments_of(form))[0]
+    return torch.ops.fx_fusion.activation(*codec.arguments(form))[0]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +108,7 @@ def test_the_ends_of_each_range(dtype, saturate, values, codes):
     def check(device):
         x, one = torch.tensor([values], device=device), torch.ones((), device=device)
         sink = Sink(Codes(dtype, given=one, to_integer=dtype == int8, saturate=saturate))
-        arguments = arguments_of(Activation((Columns(x),), x.dtype, sink))
+        arguments = codec.arguments(Activation((Columns(x),), x.dtype, sink))
         (got,) = torch.ops.fx_fusion.activation(*arguments)
         assert_same_bits(got.float(), torch.tensor([codes], dtype=torch.float32))
 

@@ -3,7 +3,7 @@
 import eager_quantisers
 import pytest
 import torch
-from cases_forms import arguments_of, modulation, of, turn
+from cases_forms import modulation, of, turn
 from torch import bfloat16, float32
 
 from fx_fusion._forms import (
@@ -16,6 +16,7 @@ from fx_fusion._forms import (
     NormRope,
     Residual,
     Rows,
+    codec,
 )
 
 
@@ -23,18 +24,18 @@ def norm_rope(new):
     norm = Norm("rms", 1e-6, of(new(16)))
     q = tuple(Heads(new(2, n, 3, 16), norm, turn(new, n, 8, True)) for n in (4, 5))
     k = (Heads(new(2, 7, 5, 16).transpose(1, 2), norm),)
-    return arguments_of(NormRope((Joined(q, bfloat16, heads_first=True), Joined(k, bfloat16))))
+    return codec.arguments(NormRope((Joined(q, bfloat16, heads_first=True), Joined(k, bfloat16))))
 
 
 def adaln(new):
     residual = Residual(new(2, 5, 24), (of(new(2, 1, 24)),))
     piece = Rows(new(2, 5, 24), Norm("layer", 1e-6), (modulation(new, 2, 1, 24),), residual)
-    return arguments_of(AdaLN((piece,), (float32,), bfloat16))
+    return codec.arguments(AdaLN((piece,), (float32,), bfloat16))
 
 
 def activation(new):
     pieces = Columns(new(2, 5, 16)), Columns(new(2, 5, 32), "silu", new(2, 5, 32))
-    return arguments_of(Activation(pieces, bfloat16, eager_quantisers.fp8(group=16).sink))
+    return codec.arguments(Activation(pieces, bfloat16, eager_quantisers.fp8(group=16).sink))
 
 
 def adaln_with_a_sink(new):
@@ -43,7 +44,7 @@ def adaln_with_a_sink(new):
         for n in (3, 5)
     )
     sinks = (eager_quantisers.symmetric_int8().sink,)
-    return arguments_of(AdaLN(pieces, (bfloat16,), bfloat16, sinks))
+    return codec.arguments(AdaLN(pieces, (bfloat16,), bfloat16, sinks))
 
 
 def linear_gelu(new):

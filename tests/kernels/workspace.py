@@ -2,7 +2,7 @@
 
 import torch
 from eager_quantisers import assert_same_bits
-from float64_formulas import assert_rounds_to
+from float64_formulas import GRADIENT_UNITS, UNIT, Exact, assert_rounds_to
 
 SENTINEL = 0x7B  # huge but finite in every float type, so that a stray read spoils a result
 RING = 64  # elements, which keeps the alignment
@@ -70,6 +70,11 @@ class Workspace:
         assert got.device.type == torch.device(self.device).type
         if self._checking:
             assert_rounds_to(got, want, dtype)
+
+    def assert_gradient(self, got, want, dtype):
+        """A gradient's terms cancel, so its float32 error goes by the largest value in it."""
+        slack = GRADIENT_UNITS * UNIT * want.nan_to_num(0).abs().max() if want.numel() else 0
+        self.assert_result(got, Exact(want, torch.zeros_like(want) + slack), dtype)
 
     def assert_bits(self, got, want):
         assert got.device.type == torch.device(self.device).type

@@ -1,0 +1,43 @@
+// The backward of QK norm and RoPE. X, the forward's input, is read only for a norm.
+#pragma once
+
+#include "grid.cuh"
+#include "norm_backward.cuh"
+#include "rotation.cuh"
+
+namespace fx_fusion {
+
+struct NoRotation {
+  template <class Tile>
+  __device__ __forceinline__ explicit NoRotation(const Tile&) {}
+  template <bool kTransposed = false, class Tile>
+  __device__ __forceinline__ void apply(Tile&) const {}
+};
+
+template <class Tile, class Run, class Incoming, class X, class XGradient, class Norm,
+          class Rotation, bool kRotateFirst>
+struct NormRopeBackward {
+  static __device__ __forceinline__ void run(const i64* words, u32 block) {
+    Tile::take_turn();
+    const Tile run(words, block);
+    Norm norm(run);
+    Run::for_each_token(run, [&](Tile tile) {
+      const auto incoming = tile.template fetch<Incoming>();
+      const auto x = tile.template fetch_if_present<X>();
+      const Rotation rotation(tile);
+      if constexpr (kPresent<Norm>) {
+        tile.assign(x);
+        if constexpr (kRotateFirst) rotation.apply(tile);
+        norm.forward(tile);
+      }
+      tile.assign(incoming);
+      if constexpr (!kRotateFirst) rotation.template apply<true>(tile);
+      if constexpr (kPresent<Norm>) norm.backward(tile);
+      if constexpr (kRotateFirst) rotation.template apply<true>(tile);
+      XGradient(run).take(tile);
+    });
+    norm.finish();
+  }
+};
+
+}  // namespace fx_fusion

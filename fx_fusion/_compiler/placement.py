@@ -1,0 +1,141 @@
+"""Where a probe's site lies in Dynamo's graph: what holds its leaves, and who reads its results."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from operator import getitem
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from fx_fusion._inductor.probe import Call, Holder, Probe, Traced, examples_of, traced
+from fx_fusion.patterns.algebra.unproved import Limit
+from fx_fusion.patterns.algebra.views import is_row_major
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import example_size
+from fx_fusion.patterns.graph.nodes import aten, prims
+from fx_fusion.patterns.graph.sizes import Size, as_size, as_stride
+from fx_fusion.patterns.sites.site import Site, between
+
+_OTHER_STRIDES = "in training, its result must have eager's strides"
+_KEEP_THE_ORDER = {*nodes.RESHAPES, aten.clone, prims.convert_element_type}
+_REPEATABLE = {
+    *_KEEP_THE_ORDER,
+    *nodes.SLICES,
+    *nodes.COMPLEX_VIEWS,
+    aten.permute,
+    aten.expand,
+    getitem,
+}
+
+
+@dataclass(frozen=True)
+class Use:
+    """`call` reads a site's `output` through its `argument`, whose value is `value`."""
+
+    call: Call
+    argument: Node
+    value: Traced
+    output: Traced
+
+
+@dataclass(frozen=True)
+class Source:
+    """A leaf can be had from `holder`, whose value is `value`."""
+
+    holder: Holder
+    value: Traced
+
+
+@dataclass(frozen=True)
+class Placement:
+    sources: dict[Traced, Source]  # by leaf
+    uses: list[Use]
+
+    @property
+    def first_reader(self) -> Call:
+        return min((use.call for use in self.uses), key=lambda call: call.time)
+
+    @staticmethod
+    def of(probe: Probe, sites: Sequence[Site[Any]]) -> "Placement":
+        """For one call, just before the first reader. Raises `Limit` if there is no such place."""
+        uses = [use for site in sites for use in _uses(probe, site)]
+        if not uses:
+            raise Limit("nothing reads its result")
+        first = Placement({}, uses).first_reader
+        if not first.has_gradients_on:
+            raise Limit("its result is first read with gradients off")
+        leaves = [traced(leaf) for site in sites for leaf in site.leaves]
+        return Placement({leaf: _source(probe, leaf, first) for leaf in leaves}, uses)
+
+
+def lineage(value: Traced, through: Container[Any] = _REPEATABLE) -> Iterator[Traced]:
+    """`value`, and each value that it is a view or a cast of."""
+    yield value
+    while _is_among(value, through):
+        yield (value := traced(value.args[0]))
+
+
+def _is_among(value: Traced, ops: Container[Any]) -> bool:
+    if value.is_opaque or value.target is aten.view.dtype:
+        return False
+    if value.target is getitem:
+        return getitem in ops and _is_among(traced(value.args[0]), ops)
+    return getattr(value.target, "overloadpacket", None) in ops
+
+
+def _uses(probe: Probe, site: Site[Any]) -> Iterator[Use]:
+    if not all(example_size(nodes.numel(node)) for node in (*site.leaves, *site.replaced)):
+        raise Limit("in training, its sizes may not depend on data")
+    if not all(output.keeps_strides for output in site.outputs):
+        raise Limit(_OTHER_STRIDES)
+    inner, outputs = between(site.replaced, site.leaves), set(map(traced, site.replaced))
+
+    def passes(node: Node) -> bool:
+        return _is_among(traced(node), _REPEATABLE) and traced(node) not in outputs
+
+    for output in site.replaced:
+        for reader in nodes.consumers(output, passes):
+            if reader not in inner:
+                yield from _uses_by(probe, traced(reader).owner, traced(output), outputs)
+
+
+def _uses_by(probe: Probe, call: Call, output: Traced, outputs: Container[Traced]) -> list[Use]:
+    def is_from_output(value: Traced) -> bool:
+        return next((each for each in lineage(value) if each in outputs), None) is output
+
+    found = {x: value for x, value in call.arguments.items() if is_from_output(value)}
+    if not found and is_row_major(output.node):
+        # The site ends within the call, as with the cast that autocast puts into a linear layer.
+        before = set(lineage(output, _KEEP_THE_ORDER))
+        found = {
+            x: value
+            for x, value in call.arguments.items()
+            if not before.isdisjoint(lineage(value, _KEEP_THE_ORDER)) and is_row_major(value.node)
+        }
+    if not found or call.node.graph is not output.owner.node.graph:
+        raise Limit("in training, a site cannot end within a torch function, or in an input")
+    for argument, value in found.items():
+        if probe.last_write(argument) >= call.time or probe.is_in_an_input(argument):
+            raise Limit("in training, its result may be no input, and may not be written later")
+        if _steps(nodes.value(value.node)) != _steps(*examples_of(argument)):
+            raise Limit(_OTHER_STRIDES)
+    return [Use(call, x, value, output) for x, value in found.items()]
+
+
+def _steps(x: Tensor) -> list[Size]:
+    return [as_stride(x.stride(dim)) for dim in range(x.dim()) if as_size(x.shape[dim]) != 1]
+
+
+def _source(probe: Probe, leaf: Traced, reader: Call) -> Source:
+    """The backward reads a leaf again, so nothing may write to its holder any more."""
+    result = leaf.owner.result  # a linear layer, say, returns a view of its matmul
+    is_within_call = result and not leaf.holders and leaf in lineage(result, _KEEP_THE_ORDER)
+    for value in [result] if result and is_within_call else lineage(leaf):
+        for holder in value.holders:
+            is_in_reach = holder.node.graph is reader.node.graph and holder.time < reader.time
+            if is_in_reach and probe.last_write(holder.node) <= holder.time:
+                return Source(holder, value)
+    raise Limit(
+        "in training, its operands must be ready before its result is read, and stay as they are"
+    )

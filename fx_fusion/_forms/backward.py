@@ -1,0 +1,103 @@
+"""The forms of `fx_fusion::norm_rope_backward` and `fx_fusion::adaln_backward`.
+
+Their inputs are the gradients of the forward's results. They name only those tensors of the forward
+that they read, so that no other has to be saved.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import torch
+
+from fx_fusion._forms.common import Coefficient, Norm
+from fx_fusion._forms.form import Form, Input, Stream, T, fields_of
+from fx_fusion._forms.norm_rope import Rotation
+
+
+@dataclass(frozen=True)
+class Gradient(Form):
+    """Asks for a gradient as the op's result of this number, with the shape of the piece.
+
+    With `summed` it has a row for each run of tokens, not for each token.
+    """
+
+    result: int
+    dtype: torch.dtype
+    summed: bool = False
+
+
+@dataclass(frozen=True)
+class NormBackward(Form, Generic[T]):
+    norm: Norm[T]
+    weight_gradient: Gradient | None = None
+    bias_gradient: Gradient | None = None
+
+
+@dataclass(frozen=True)
+class HeadsBackward(Form, Generic[T]):
+    """The backward of `Heads`. `x` is there if and only if `norm` is."""
+
+    gradient: Input[T]
+    x_gradient: Gradient | None
+    x: Stream[T | None] = None
+    norm: NormBackward[T] | None = None
+    rotation: Rotation[T] | None = None
+    rotate_first: bool = False
+
+
+@dataclass(frozen=True)
+class NormRopeBackward(Form, Generic[T]):
+    pieces: tuple[HeadsBackward[T], ...]
+    run: int = 1  # the tokens in a run
+
+
+@dataclass(frozen=True)
+class ModulationBackward(Form, Generic[T]):
+    gradient: Input[T]
+    scale: Coefficient[T] | None = None
+    scale_gradient: Gradient | None = None
+    shift_gradient: Gradient | None = None
+
+
+@dataclass(frozen=True)
+class BranchBackward(Form, Generic[T]):
+    """The backward of the addend `gate · norm(x)`. `x` is there for `norm` and `gate_gradient`."""
+
+    x_gradient: Gradient | None
+    x: Stream[T | None] = None
+    norm: NormBackward[T] | None = None
+    gate: Coefficient[T] | None = None
+    gate_gradient: Gradient | None = None
+
+
+@dataclass(frozen=True)
+class RowsBackward(Form, Generic[T]):
+    """The backward of `Rows`, whose norm read `total`.
+
+    `passed` is the gradient that reached `total` as a result. `total_gradient` adds what comes
+    through the norm, and so is also the gradient of the residual's base.
+    """
+
+    modulations: tuple[ModulationBackward[T], ...]
+    total_gradient: Gradient | None
+    total: Stream[T | None] = None
+    norm: NormBackward[T] | None = None
+    passed: Input[T | None] = None
+    branch: BranchBackward[T] | None = None
+
+
+@dataclass(frozen=True)
+class AdaLNBackward(Form, Generic[T]):
+    pieces: tuple[RowsBackward[T], ...]
+    run: int = 1  # the tokens in a run
+
+
+def gradients_of(form: Any) -> Iterator[Gradient]:
+    if isinstance(form, Gradient):
+        yield form
+    elif isinstance(form, tuple):
+        for each in form:
+            yield from gradients_of(each)
+    elif isinstance(form, Form):
+        yield from gradients_of(tuple(getattr(form, field.name) for field in fields_of(form)))

@@ -1,0 +1,229 @@
+"""Traces a probe, and notes where autograd does not follow the maths."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.utils._pytree import tree_map_only
+
+from fx_fusion._inductor.probe import (
+    PROVENANCE,
+    TRACED,
+    Call,
+    Holder,
+    Probe,
+    Traced,
+    examples_of,
+    storages_of,
+    tensors_in,
+    traced,
+)
+
+log = logging.getLogger("fx_fusion")
+
+# Where the functions come from whose gradient is that of the ATen ops that they trace to.
+_PLAIN_MODULES = {
+    "_operator", "builtins", "torch", "torch._tensor", "torch.functional", "torch.nn.functional",
+    "torch._C._nn", "torch._C._linalg", "torch._ops.aten",
+}  # fmt: skip
+# Their functions change how the ops around them are differentiated.
+_TRANSFORMS = ("torch.autograd", "torch._functorch.predispatch", "torch._C._functorch")
+
+
+class _Done(BaseException):
+    """Leaves AOTAutograd, which has nothing more to do."""
+
+
+def is_for_training(graph: Graph) -> bool:
+    """Whether `graph` is a whole one from Dynamo, and computes something that needs a gradient."""
+    is_whole = any("grapharg" in node.meta for node in graph.find_nodes(op="placeholder"))
+    calls = (node for node in graph.nodes if node.op != "placeholder")
+    return is_whole and any(x.requires_grad for node in calls for x in examples_of(node))
+
+
+def trace(graph: Graph) -> Probe | None:
+    """None, if the graph does something whose effect on gradients is not known."""
+    from torch._functorch.aot_autograd import aot_function
+    from torch._inductor.decomposition import select_decomp_table
+
+    module: Any = graph.owning_module
+    recorders: list[_Recorder] = []
+
+    def run(*inputs: Any) -> Any:
+        # AOTAutograd runs a function once to learn of its effects, and then traces it.
+        if (mode := get_proxy_mode()) is None:
+            return [x.detach() for x in tensors_in(PropagateUnbackedSymInts(module).run(*inputs))]
+        recorders.append(recorder := _Recorder(mode.tracer))
+        recorder.finish(_Interpreter(module, recorder).run(*inputs), inputs)
+        raise _Done
+
+    if any(_module_of(node).startswith(_TRANSFORMS) for node in _all_nodes(module)):
+        log.debug("the graph is not fused for training: it uses autograd or a function transform")
+        return None
+    # Dynamo's examples belong to another fake mode than the backend's.
+    fake_mode: Any = torch._guards.TracingContext.get().fake_mode
+    placeholders = graph.find_nodes(op="placeholder")
+    examples = [node.meta.get("example_value") for node in placeholders]
+    no_compiler: Any = None
+    with contextlib.suppress(_Done), torch.set_grad_enabled(torch.is_grad_enabled()):
+        function = aot_function(run, no_compiler, decompositions=select_decomp_table())
+        function(*tree_map_only(Tensor, fake_mode.from_tensor, examples))
+    (recorder,) = recorders
+    recorder.probe.input_storages.update(*map(storages_of, placeholders))
+    if recorder.doubt:
+        log.debug("the graph is not fused for training: %s", recorder.doubt)
+    return None if recorder.doubt else recorder.probe
+
+
+def _all_nodes(module: GraphModule) -> list[Node]:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def _module_of(node: Node) -> str:
+    if node.op == "call_method":
+        return "torch._tensor"
+    return str(getattr(node.target, "__module__", None)) if node.op == "call_function" else ""
+
+
+class _Recorder:
+    """Ties the nodes that the tracer adds to the node of Dynamo's graph that is running."""
+
+    def __init__(self, tracer: Any) -> None:
+        self.probe = Probe(tracer.graph)
+        self.doubt: str | None = None
+        self._tracer, self._clock = tracer, itertools.count()
+        self._call: Any = None
+        self._shared_with_opaque: set[int] = set()  # storages
+
+    def begin(self, node: Node, arguments: dict[Node, Any]) -> Call:
+        self._call = call = Call(node, next(self._clock), torch.is_grad_enabled())
+        for argument, value in arguments.items():
+            if found := self._find(value):
+                call.arguments[argument] = found
+                is_written = self.probe.last_write(argument) >= 0
+                # A write has its views traced anew, and one of them may be a `detach`.
+                found.is_opaque |= is_written and not storages_of(argument).isdisjoint(
+                    self._shared_with_opaque
+                )
+                found.holders.append(Holder(argument, call.time - 1, value.requires_grad))
+        return call
+
+    def end(self, call: Call, arguments: dict[Node, Any], result: Any, *, is_plain: bool) -> Any:
+        """Returns what the nodes after it are to take for the result."""
+        made = self._adopt()
+        if not is_plain:
+            for each in made:
+                each.is_opaque = getattr(each.target, "namespace", "aten") in ("aten", "prims")
+            result = tree_map_only(FunctionalTensor, lambda x: self._apart(x, call), result)
+        for argument, value in arguments.items():
+            is_written = (
+                argument in call.arguments and self._find(value) is not call.arguments[argument]
+            )
+            storages = storages_of(argument)
+            if is_written:
+                self.probe.writes |= dict.fromkeys(storages, call.time)
+            if not is_plain and (is_written or storages & storages_of(call.node)):
+                self._shared_with_opaque |= storages
+            if isinstance(value, Tensor) and (value._backward_hooks or value.retains_grad):
+                self.doubt = f"{argument.name} has a hook"
+        self.note_result(call, result)
+        return result
+
+    def note_result(self, call: Call, result: Any) -> None:
+        if found := self._find(result):
+            call.result = found
+            found.holders.append(Holder(call.node, call.time, result.requires_grad))
+            if [x.dtype for x in examples_of(call.node)] != [result.dtype]:
+                self.doubt = f"{call.node.name} is not what Dynamo traced"
+        if call.node.op == "placeholder":
+            self.probe.inputs[call.node] = found.node.meta["val"] if found else result
+
+    def barrier(self, x: Tensor) -> Tensor:
+        """`x`, through a node that no site can contain."""
+        alias = torch.ops.aten.alias.default(x)
+        found: Any = self._find(alias)
+        found.is_opaque = True
+        return alias
+
+    def finish(self, results: Any, inputs: Sequence[Any]) -> None:
+        """An input counts as a result, for it may have been written."""
+        inner = [x for each in tensors_in((results, inputs)) for x in _inner_tensors(each)]
+        graph = self.probe.graph
+        graph.output([found.node for found in map(self._find, inner) if found])
+        self._adopt()
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            node.target = torch.ops.aten.reshape.default
+        graph.eliminate_dead_code(lambda x: x.is_impure() or bool(x.meta.get("unbacked_bindings")))
+
+    def _apart(self, x: Tensor, call: Call) -> Tensor:
+        found = self._find(x)
+        is_passed_on = found and not (found.owner is call and found.is_opaque)
+        return self.barrier(x) if is_passed_on and x.is_floating_point() else x
+
+    def _find(self, value: Any) -> Traced | None:
+        """The node that has the tensor's present value."""
+        if not isinstance(value, FunctionalTensor):
+            return None
+        slot: Any = get_proxy_slot(value.from_functional(), self._tracer, None)
+        self._adopt()
+        return traced(slot.proxy.node) if slot else None
+
+    def _adopt(self) -> list[Traced]:
+        nodes = reversed(self.probe.graph.nodes)
+        made = [
+            Traced(node, node.target, node.args, node.kwargs, self._call)
+            for node in itertools.takewhile(lambda each: TRACED not in each.meta, nodes)
+        ]
+        meta = self._call.node.meta
+        for each in made:
+            each.node.meta |= {key: meta[key] for key in PROVENANCE if key in meta} | {TRACED: each}
+        return made
+
+
+def _inner_tensors(x: Any) -> list[Tensor]:
+    if not hasattr(x, "__tensor_flatten__"):
+        return [x]
+    parts = tensors_in([getattr(x, name) for name in x.__tensor_flatten__()[0]])
+    return [each for part in parts for each in _inner_tensors(part)]
+
+
+class _Interpreter(PropagateUnbackedSymInts):
+    def __init__(self, module: GraphModule, recorder: _Recorder) -> None:
+        super().__init__(module)
+        self._recorder = recorder
+
+    def run_node(self, n: Node) -> Any:
+        recorder, arguments = self._recorder, {x: self.env[x] for x in n.all_input_nodes}
+        call = recorder.begin(n, arguments)
+        if n.target is torch.ops.higher_order.tag_activation_checkpoint:
+            return self._run_checkpointed(n)
+        had_gradients = [x.requires_grad for x in tensors_in([*arguments.values()])]
+        result = super().run_node(n)
+        if n.op in ("placeholder", "get_attr", "output"):
+            recorder.note_result(call, result)
+            return result
+        given, made = tensors_in([*arguments.values()]), tensors_in(result)
+        floats = [x for x in made if x.is_floating_point() or x.is_complex()]
+        is_plain = (
+            _module_of(n) in _PLAIN_MODULES
+            and call.has_gradients_on
+            and all(isinstance(x, FunctionalTensor) for x in given)
+            and all(x.requires_grad == any(had_gradients) for x in floats)
+        )
+        return recorder.end(call, arguments, result, is_plain=is_plain)
+
+    def _run_checkpointed(self, node: Node) -> Any:
+        """Its body is a graph of its own, so no site may reach into it or out of it."""
+        (body, *inputs), _ = self.fetch_args_kwargs_from_env(node)
+        inputs = tree_map_only(FunctionalTensor, self._recorder.barrier, inputs)
+        results = _Interpreter(body, self._recorder).run(*inputs)
+        return tree_map_only(FunctionalTensor, self._recorder.barrier, results)

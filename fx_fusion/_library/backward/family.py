@@ -1,0 +1,130 @@
+"""What the backward ops share. Each result is one `Gradient` of one piece."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fx_fusion._forms import (
+    ACTIVATION_DTYPES,
+    Gradient,
+    NormBackward,
+    Role,
+    gradients_of,
+    tensors_of,
+)
+from fx_fusion._library import checks, reference
+from fx_fusion._library.checks import require
+from fx_fusion._library.family import F, Family, Result
+from fx_fusion._runtime.program import Program, template
+from fx_fusion._runtime.strided import Strided
+from fx_fusion._runtime.tiling import Tiling
+
+NO_STEP = "NoStep"
+_LONGEST_RUN = 1024
+
+Values = dict[Gradient | None, Tensor]  # for each token. Under None is what nobody asked for
+
+
+class BackwardFamily(Family[F]):
+    """`join_dim` is that of the tokens, counted from the end."""
+
+    twin_returns = True
+
+    @abc.abstractmethod
+    def check_piece(self, piece: Any) -> None: ...
+
+    @abc.abstractmethod
+    def reference_of(self, piece: Any) -> Values: ...
+
+    def check(self, form: Any) -> None:
+        require(1 <= form.run <= _LONGEST_RUN, "run", f"1 to {_LONGEST_RUN} tokens", form.run)
+        numbers = sorted(each.result for each in gradients_of(form))
+        is_numbered = numbers and numbers == list(range(len(numbers)))
+        require(is_numbered, "results", "at least one, and each number from 0 on once", numbers)
+        for gradient in gradients_of(form):
+            checks.check_dtype("gradient", gradient.dtype, ACTIVATION_DTYPES)
+        for piece in form.pieces:
+            require([*tensors_of(piece, Role.INPUT)], "pieces", "a gradient in each", "none")
+            for x in tensors_of(piece, Role.INPUT, Role.STREAM):
+                checks.check_dtype(x.name, x.dtype, ACTIVATION_DTYPES)
+                shape = shape_of(piece)
+                require(x.shape == shape, x.name, f"shape {list(shape)}", list(x.shape))
+            self.check_piece(piece)
+
+    def results(self, form: Any) -> list[tuple[Result, list[Strided]]]:
+        results = {}
+        for piece in form.pieces:
+            for gradient in gradients_of(piece):
+                shape = list(shape_of(piece))
+                if gradient.summed:
+                    shape[self.join_dim] = runs_in(shape[self.join_dim], form.run)
+                results[gradient.result] = Result.dense(shape, gradient.dtype)
+        return [(results[number], []) for number in sorted(results)]
+
+    def reference(self, form: Any) -> list[list[Tensor]]:
+        results = {}
+        for piece in form.pieces:
+            values = self.reference_of(piece)
+            for each in gradients_of(piece):
+                value = values[each]
+                results[each.result] = self._summed(value, form.run) if each.summed else value
+        return [[results[number]] for number in sorted(results)]
+
+    def _summed(self, value: Tensor, run: int) -> Tensor:
+        dim, tokens = self.join_dim, value.shape[self.join_dim]
+        padded = torch.nn.functional.pad(value, (0, 0) * (-1 - dim) + (0, -tokens % run))
+        return padded.unflatten(dim, (runs_in(tokens, run), run)).sum(dim)
+
+
+class Speller:
+    """The types of `csrc/gradient.cuh` and `csrc/norm_backward.cuh`, for one task."""
+
+    def __init__(self, program: Program, tiling: Tiling, results: Sequence[Strided]) -> None:
+        self.program, self.tiling, self.tile = program, tiling, program.tile(tiling)
+        self._results = results
+
+    def gradient(self, gradient: Gradient | None) -> str:
+        out = self.program.activation(self._results[gradient.result] if gradient else None)
+        return template("Gradient", self.tile, out, bool(gradient and gradient.summed))
+
+    def norm(self, form: NormBackward[Strided] | None) -> str:
+        if form is None:
+            return NO_STEP
+        gradients = map(self.gradient, (form.weight_gradient, form.bias_gradient))
+        forward = self.program.norm(form.norm, self.tiling)
+        return template("NormBackward", self.tile, forward, *gradients)
+
+
+def shape_of(piece: Any) -> tuple[int, ...]:
+    return tuple(next(tensors_of(piece, Role.INPUT)).shape)
+
+
+def runs_in(tokens: int, run: int) -> int:
+    return (tokens + run - 1) // run
+
+
+def check_by_token(name: str, gradient: Gradient | None) -> None:
+    require(not (gradient and gradient.summed), name, "one for each token", gradient)
+
+
+def through_norm(gradient: Tensor, x: Tensor, form: NormBackward[Tensor], values: Values) -> Tensor:
+    """The gradient of the norm's input `x`. Those of its weight and bias go into `values`."""
+    norm = form.norm
+    dims = (-2, -1) if norm.across_heads else (-1,)
+    unit = reference.normalise(x, replace(norm, weight=None, bias=None, gain=1.0))
+    values[form.bias_gradient] = gradient
+    values[form.weight_gradient] = gradient * norm.gain * unit
+    gradient = reference.affine(gradient * norm.gain, norm.weight)
+    eps = norm.eps.float() if isinstance(norm.eps, Tensor) else x.new_tensor(norm.eps)
+    if norm.kind == "l2":
+        length = x.square().sum(dims, keepdim=True).sqrt()
+        along = (gradient * unit).sum(dims, keepdim=True)
+        return torch.where(length < eps, gradient / eps, (gradient - unit * along) / length)
+    along = (gradient * unit).mean(dims, keepdim=True)
+    if norm.kind == "layer":
+        x, gradient = (each - each.mean(dims, keepdim=True) for each in (x, gradient))
+    return (gradient - unit * along) * (x.square().mean(dims, keepdim=True) + eps).rsqrt()

@@ -1,0 +1,250 @@
+"""The gradients of the forward ops, against autograd on the float64 formulas."""
+
+from functools import partial
+
+import torch
+from cases_forms import heads_of, modulation, normed, of, single, sum_of, turn, value_of
+from cases_norm_rope import EPS
+from float64_formulas import cat, exact
+from torch import bfloat16, float16, float32, float64
+
+from fx_fusion._forms import (
+    AdaLN,
+    Addend,
+    Choice,
+    Heads,
+    Joined,
+    Modulation,
+    Norm,
+    NormRope,
+    Residual,
+    Role,
+    Rotation,
+    Rows,
+    codec,
+    map_tensors,
+    tensors_of,
+)
+
+ALL_BUT_TABLES = (Role.INPUT, Role.STREAM, Role.TERM)
+ACTIVATIONS = (Role.INPUT, Role.STREAM)  # as with a LoRA
+
+
+def exact_results(form, got):
+    if isinstance(form, NormRope):
+        return [cat([heads_of(piece) for piece in each.pieces], 1).value for each in form.results]
+    total, tokens = (
+        cat(list(map(sum_of, form.pieces)), -2).value,
+        [p.x.shape[-2] for p in form.pieces],
+    )
+    results = [total] if form.residual_dtype else []
+    if form.residual_dtype:  # the norm reads the sum as it was stored
+        total = total + (got[0].cpu() - total).detach()
+    for index in range(len(form.dtypes)):
+        parts = []
+        for part, piece in zip(total.split(tokens, -2), form.pieces, strict=True):
+            each = piece.modulations[index]
+            scale, shift = value_of(each.scale, 1), value_of(each.shift, 0)
+            parts.append(normed(exact(part), piece.norm) * scale + shift)
+        results.append(cat(parts, -2).value)
+    return results
+
+
+def check_gradients(space, form, wanted, used=None, lay="dense"):
+    """`used` has the numbers of the results that the loss reads. Returns the gradients."""
+    wanted = list(dict.fromkeys(wanted))
+    for tensor in tensors_of(form):
+        tensor.requires_grad_(any(tensor is each for each in wanted))
+    op = torch.ops.fx_fusion.adaln if isinstance(form, AdaLN) else torch.ops.fx_fusion.norm_rope
+    results = op(*codec.arguments(form))
+    doubles = {
+        x: x.detach()
+        .to("cpu", float64 if x.is_floating_point() else x.dtype, copy=True)
+        .requires_grad_(x.requires_grad)
+        for x in tensors_of(form)
+    }
+    truths = exact_results(map_tensors(form, lambda x, _: doubles[x]), results)
+    assert [each.requires_grad for each in results] == [each.requires_grad for each in truths]
+    used = [at for at in used or range(len(results)) if results[at].requires_grad]
+    # A mean of 1 shows a sum that is missing or taken twice.
+    seeds = [
+        results[at].new_ones(()).expand(results[at].shape)
+        if lay == "broadcast"
+        else space.random(results[at].shape, results[at].dtype, lay).add_(1)
+        for at in used
+    ]
+    space.remember()
+    got = torch.autograd.grad([results[at] for at in used], wanted, seeds, allow_unused=True)
+    space.assert_untouched()
+    leaves, seeds = [doubles[x] for x in wanted], [each.cpu().double() for each in seeds]
+    want = torch.autograd.grad([truths[at] for at in used], leaves, seeds, allow_unused=True)
+    assert [each is None for each in got] == [each is None for each in want]
+    for tensor, gradient, truth in zip(wanted, got, want, strict=True):
+        if truth is not None:
+            space.assert_gradient(gradient, truth, tensor.dtype)
+    return got
+
+
+def maker(space):
+    return lambda *shape, dtype=bfloat16, lay="dense": space.random(shape, dtype, lay).detach()
+
+
+def run(build, space, *, roles=ALL_BUT_TABLES, **options):
+    form = build(maker(space))
+    check_gradients(
+        space, form, filter(torch.is_floating_point, tensors_of(form, *roles)), **options
+    )
+
+
+CASES = {}
+
+
+def case(name=None, **options):
+    def register(build):
+        CASES[name or build.__name__] = partial(run, build, **options)
+        return build
+
+    return register
+
+
+@case()
+@case("two_streams_without_weights", roles=ACTIVATIONS, lay="transposed")
+@case("only_the_keys_are_used", used=[1], lay="broadcast")
+def two_streams(new, tokens=(3, 19), heads=3):
+    def joined(heads_first):
+        pieces = tuple(
+            Heads(new(2, n, heads, 128), Norm("rms", EPS, of(new(128))), turn(new, n, 64, True))
+            for n in tokens
+        )
+        return Joined(pieces, bfloat16, heads_first)
+
+    return NormRope((joined(False), joined(True)))
+
+
+case("a_stream_without_tokens")(partial(two_streams, tokens=(0, 2)))
+
+
+@case(lay="ringed")
+def across_heads(new, heads=5, width=128, tokens=18):
+    norm = Norm("rms", EPS, of(new(heads, width, dtype=float32)), across_heads=True)
+    return single(
+        new(1, tokens, heads, width), norm, turn(new, tokens, width // 2, True, entries=1)
+    )
+
+
+case("across_heads_within_a_warp")(partial(across_heads, heads=3, width=8))
+
+
+@case(lay="shifted")
+def layer_norm_across_heads_with_their_own_tables(new):
+    norm = Norm("layer", EPS, of(new(11, 40)), of(new(11, 40)), across_heads=True)
+    cos, sin = (new(2, 3, 11, 20, 1, dtype=float32) for _ in range(2))
+    return single(new(2, 3, 11, 40, lay="ringed"), norm, Rotation(cos, sin, False))
+
+
+@case(lay="stepped")
+def part_of_a_head_rotated_before_its_norm(new):
+    norm = Norm("layer", EPS, of(new(72), constant=1.0), of(new(3, 72, dtype=float32)))
+    x = new(2, 17, 3, 72, dtype=float16, lay="odd_rows")
+    return single(x, norm, turn(new, 17, 12, False), rotate_first=True, dtype=float16)
+
+
+@case()
+def rotations_alone_with_each_sign_flipped(new):
+    flips = [(-1, 1, 1, 1), (1, -1, 1, 1), (1, 1, -1, 1), (1, 1, 1, -1)]
+    pieces = tuple(
+        Heads(new(1, 2, 5, 16), None, turn(new, 2, 8, index % 2 == 0, signs=signs))
+        for index, signs in enumerate(flips)
+    )
+    return NormRope((Joined((*pieces, Heads(new(1, 3, 5, 16, dtype=float32))), float32),))
+
+
+@case()
+def l2_norm_with_gain(new):
+    x = new(2, 5, 3, 40, dtype=float32)
+    x[0, 3] *= 0.01  # shorter than eps
+    return single(x, Norm("l2", 0.5, of(new(40)), gain=40**0.5))
+
+
+@case()
+def weight_chosen_by_token(new):
+    weight = of(Choice(new(2, 7, 1, 1, dtype=torch.bool), new(64), new(64, dtype=float32)))
+    return single(new(2, 7, 3, 64), Norm("rms", EPS, weight))
+
+
+@case(roles=tuple(Role))
+def tables_and_eps_are_learned(new):
+    norm = Norm("rms", new(dtype=float32).fill_(0.3), of(new(32)))
+    return single(new(2, 5, 3, 32), norm, turn(new, 5, 16, False))
+
+
+@case()
+@case("gated_with_a_lora", roles=ACTIVATIONS, lay="ringed")
+@case("only_the_sum_is_used", used=[0], lay="broadcast")
+@case("only_the_modulation_is_used", used=[1], lay="transposed")
+def gated(new, width=520, tokens=18):
+    residual = Residual(new(2, tokens, width), (of(new(2, 1, width)),))
+    piece = Rows(
+        new(2, tokens, width), Norm("layer", EPS), (modulation(new, 2, 1, width),), residual
+    )
+    return AdaLN((piece,), (bfloat16,), bfloat16)
+
+
+case("gated_in_a_whole_block")(partial(gated, width=1544, tokens=17))
+case("gated_without_tokens")(partial(gated, tokens=0))
+
+
+@case(lay="odd_rows")
+def sandwich(new, width=776):
+    inner = Norm("rms", EPS, of(new(width)))
+    residual = Residual(new(1, 17, width), (of(new(1, 1, width), tanh=True),), inner)
+    scale = Modulation(of(new(1, 1, width), constant=1.0))
+    piece = Rows(new(1, 17, width), Norm("rms", EPS, of(new(width))), (scale,), residual)
+    return AdaLN((piece,), (bfloat16,), bfloat16)
+
+
+@case()
+def per_token_with_tables(new, width=72):
+    scale, shift, gate = (
+        (new(width, dtype=float32), new(2, 5, width, dtype=float32, lay="ringed")) for _ in range(3)
+    )
+    residual = Residual(new(2, 5, width, dtype=float32), (of(*gate),))
+    modulations = (Modulation(of(*scale, constant=1.0), of(*shift)),)
+    piece = Rows(new(2, 5, width), Norm("layer", EPS), modulations, residual)
+    return AdaLN((piece,), (bfloat16,), float32)
+
+
+@case()
+def per_frame_with_three_results(new):
+    modulations = (modulation(new, 2, 3, 1, 24), Modulation(), modulation(new, 2, 3, 17, 24))
+    norm = Norm("layer", EPS, of(new(24, dtype=float64)), of(new(24)), gain=2.0)
+    piece = Rows(new(2, 3, 17, 24, dtype=float16), norm, modulations)
+    return AdaLN((piece,), (float32, float16, bfloat16))
+
+
+@case()
+def joined_rows_with_a_broadcast_base(new):
+    pieces = tuple(
+        Rows(
+            new(2, n, 40), Norm("rms", EPS), (modulation(new, 2, 1, 40),), Residual(new(*base, 40))
+        )
+        for n, base in ((2, (2, 2)), (5, (5,)))
+    )
+    return AdaLN(pieces, (bfloat16,), bfloat16)
+
+
+@case()
+def chosen_by_token_and_one_gate_a_row(new):
+    mask = new(7, 1, dtype=torch.bool)
+    scale, shift = (Choice(mask, new(1, 9), new(1, 9)) for _ in range(2))
+    modulations = (Modulation(of(scale, new(9), constant=1.0), of(shift)),)
+    residual = Residual(new(7, 9), (of(new(7, 1)),))
+    return AdaLN((Rows(new(7, 9), Norm("layer", EPS), modulations, residual),), (float32,), float32)
+
+
+@case()
+def a_sum_beyond_the_kernel(new):
+    gates, earlier = (of(new(2, 1, 48)), of(new(48))), (Addend(new(2, 5, 48), (of(new(48)),)),)
+    residual = Residual(new(2, 5, 48), gates, limit=1.7, earlier=earlier)
+    piece = Rows(new(2, 5, 48), Norm("layer", EPS), (modulation(new, 2, 1, 48),), residual)
+    return AdaLN((piece,), (bfloat16,), float32)
