@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import (
+    backward,
     blocks,
     compile_time,
     host,
@@ -34,6 +35,7 @@ from benchmarks.uses import USES
 GROUPS = [
     [Case("blocks", name, blocks.steps) for name in blocks.BLOCKS]
     + [Case("sites", name, sites.steps) for name in sites.SITES]
+    + [Case("backward", name, backward.steps) for name in backward.CASES]
     + [Case("sweep", name, sites.steps) for name in sites.SWEEP],
     [Case("host", name, host.steps, own_process=True) for name in host.HOST]
     + [Case("host", name, launch.steps, own_process=True) for name in launch.LAUNCHES],

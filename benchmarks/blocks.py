@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from benchmarks import measure, uses, variants, workloads
+from benchmarks import measure, training, uses, variants, workloads
 from benchmarks.case import Row, Settings, Steps
 from fx_fusion._compare.clocks import KINDS, kind_of
 
@@ -71,17 +71,33 @@ def _profile(run: Callable[[], Any], device: str) -> Row:
     }
 
 
+def _step(
+    block: torch.nn.Module, args: Any, kwargs: Any, settings: Settings, dtype: torch.dtype
+) -> training.Step:
+    """With the bf16 arguments in `dtype`."""
+
+    def cast(given: Any) -> Any:
+        return tree_map_only(
+            torch.Tensor, lambda x: x.to(dtype) if x.dtype == torch.bfloat16 else x, given
+        )
+
+    if uses.is_training(settings):
+        return training.block_step(block, args, kwargs, cast, is_full=settings.use == "train_full")
+    args, kwargs = cast((args, kwargs))
+    return lambda run: run(*args, **kwargs)
+
+
 def steps(name: str, settings: Settings) -> Steps:
     device = settings.device
     block, args, kwargs = load(name, device, settings.tiny)
     uses.apply(settings, [block], partial(block, *args, **kwargs))
+    step = _step(block, args, kwargs, settings, torch.bfloat16)
     rows: dict[str, Row] = {}
     runs: dict[str, Callable[[], Any]] = {}
     others = ("eager", "tuned", "no_linear_gelu", "no_adaln")
     for variant in settings.pick(("inductor", "ours"), others):
         with variants.attempt(rows, variant):
-            compiled = variants.build(block, variant, device, *args, **kwargs)
-            runs[variant] = partial(compiled, *args, **kwargs)
+            runs[variant] = partial(step, variants.build_for(step, block, variant, device))
     measure.kernels(partial(torch.ones, 1, device=device), device)  # the profiler is slow to start
     yield None
 
@@ -107,10 +123,10 @@ def steps(name: str, settings: Settings) -> Steps:
     if (plain := uses.unquantised(settings)) != settings:
         block = load(name, device, settings.tiny)[0]
         uses.apply(plain, [block], partial(block, *args, **kwargs))
-    args, kwargs = tree_map_only(
-        torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
-    )
-    want = block.float()(*args, **kwargs)
-    for variant, got in results.items():
-        rows[variant]["error"] = measure.error(got, want)
+    want = _step(block.float(), args, kwargs, settings, torch.float32)(block)
+    errors = {variant: measure.errors(got, want) for variant, got in results.items()}
+    for variant, own in errors.items():
+        rows[variant]["error"] = own.max().item()
+        if "inductor" in errors:
+            rows[variant]["error_ratio"] = (own / errors["inductor"]).max().item()
     yield rows

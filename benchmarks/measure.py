@@ -102,8 +102,12 @@ def kernels(run: Callable[[], Any], device: str, repeats: int = 1) -> list[Kerne
     return profiled(run, device, repeats)
 
 
-def error(got: Any, want: Any) -> float:
-    """The largest relative L2 error of any result. NaN if any is."""
+def errors(got: Any, want: Any) -> Tensor:
+    """The relative L2 error of each result."""
     pairs = zip(tree_leaves(got), tree_leaves(want), strict=True)
-    errors = [(b - a.reshape(b.shape)).norm() / b.norm() for a, b in pairs]
-    return torch.stack(errors).max().item()
+    return torch.stack([(b - a.reshape(b.shape)).norm() / b.norm() for a, b in pairs])
+
+
+def error(got: Any, want: Any) -> float:
+    """The largest of them. NaN if any is."""
+    return errors(got, want).max().item()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, uses, variants, workloads
+from benchmarks import measure, training, uses, variants, workloads
 from benchmarks.case import Row, Settings, Steps
 from benchmarks.cuda_graphs import BlockGraphs
 
@@ -30,7 +30,7 @@ def _blocks(model: Any) -> list[Any]:
 def _load(name: str, depth: dict[str, int], settings: Settings) -> tuple[Any, workloads.Inputs]:
     model, inputs = MODELS[name].load(depth, settings.device, settings.tiny)
     uses.apply(settings, _blocks(model), partial(model, **inputs))
-    return model, inputs
+    return model.train(uses.is_training(settings)), inputs
 
 
 def _step(
@@ -47,10 +47,16 @@ def _step(
         wrap = BlockGraphs().wrap
         calls = [wrap(call or block._call_impl) for block, call in zip(blocks, calls, strict=True)]
 
+    run = (
+        training.model_step(model, inputs)
+        if model.training
+        else partial(model, **inputs, return_dict=False)
+    )
+
     def step() -> Any:
         for block, call in zip(blocks, calls, strict=True):
             block._compiled_call_impl = call
-        return model(**inputs, return_dict=False)
+        return run()
 
     return step
 

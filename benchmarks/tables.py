@@ -27,6 +27,7 @@ COLUMNS = {
     "fused": ("Our kernel", ""),
     "peak_mib": ("Peak MiB", ".1f"),
     "error": ("Error", ".2e"),
+    "error_ratio": ("Worst error ÷ Inductor's", ".2f"),
     "from_eager": ("From eager", ".2e"),
     "cold_s": ("Cold compile s", ".1f"),
     "warm_s": ("Warm compile s", ".1f"),

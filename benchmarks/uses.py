@@ -1,4 +1,4 @@
-"""The ways in which people run a model: as it is, quantised by torchao, or with a LoRA."""
+"""The ways in which people run a model: as it is, quantised, with a LoRA, or in training."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
@@ -19,6 +19,8 @@ USES = {
     "lora": (None, True),
     "lora_fp8_row": ("fp8_row", True),
     "lora_int8_weights": ("int8_weights", True),
+    "train_lora": (None, True),
+    "train_full": (None, False),
 }
 FEWEST_TOKENS, FEWEST_TINY_TOKENS = 17, 3
 LORA_RANK = 32
@@ -34,10 +36,17 @@ def apply(settings: Settings, blocks: Sequence[nn.Module], run: Callable[[], Any
         add_adapters(block, layers)
     for layer in layers if quantisation else ():
         _quantise(layer, quantisation)
+    for block in blocks if settings.use == "train_full" else ():
+        block.requires_grad_(True)
+
+
+def is_training(settings: Settings) -> bool:
+    return settings.use.startswith("train")
 
 
 def unquantised(settings: Settings) -> Settings:
-    return replace(settings, use="lora" if USES[settings.use][1] else "bf16")
+    quantisation, has_adapters = USES[settings.use]
+    return replace(settings, use="lora" if has_adapters else "bf16") if quantisation else settings
 
 
 def add_adapters(block: nn.Module, layers: Container[nn.Module], rank: int = LORA_RANK) -> None:

@@ -28,14 +28,18 @@ def options(variant: str, device: str) -> dict[str, Any]:
         return {"coordinate_descent_tuning": True} if variant == "tuned" else {}
     import fx_fusion
 
-    with fx_fusion.config.patch(devices=(device,), **OURS[variant]):
+    with fx_fusion.config.patch(devices=(device,), training=True, **OURS[variant]):
         ours = fx_fusion.options()
     # No cache key knows of the patched policy. Other options also make Dynamo compile anew.
     return {**ours, **UNCACHED} if variant == "forced" else ours
 
 
 def build(fn: Callable[..., Any], variant: str, device: str, *args: Any, **kwargs: Any) -> Any:
-    """`fn` as `variant` runs it, compiled for these arguments.
+    return build_for(lambda run: run(*args, **kwargs), fn, variant, device)
+
+
+def build_for(step: Callable[[Any], Any], fn: Callable[..., Any], variant: str, device: str) -> Any:
+    """`fn` as `variant` runs it, compiled for the call that `step` makes of it.
 
     Triton kernels are tuned by their first run. That is left to the caller, as tuning on a card
     that other workers are using picks slow ones.
@@ -47,7 +51,7 @@ def build(fn: Callable[..., Any], variant: str, device: str, *args: Any, **kwarg
     if variant == "forced":
         policy = mock.patch("fx_fusion._compiler.decide.why_slower", return_value=None)
     with policy, mock.patch(RUN_TRITON, lambda *args, **kwargs: None):
-        compiled(*args, **kwargs)
+        step(compiled)
     return compiled
 
 

@@ -83,18 +83,21 @@ def _readers_of_scaled(mul: Node, taken: set[Node]) -> Iterator[Site[Linear[View
         return
     readers = nodes.consumers(mul, lambda node: op(node) in _LAYOUT)
     is_plain = nodes.is_real(x) and all(each.target is aten.mm.default for each in readers)
-    views = [_with_views_of(x, mul, each) for each in readers] if is_plain else [None]
-    if all(views) and taken.isdisjoint(readers):
-        for matmul, view in zip(readers, filter(None, views), strict=True):
-            weight = View.whole(argument(matmul, "mat2"))
-            yield _site(matmul, Linear(None, (Product(view, weight, float(alpha)),)))
+    if not is_plain or not taken.isdisjoint(readers):
+        return
+    operands = [
+        [_unscaled(argument(each, name), mul) for name in ("self", "mat2")] for each in readers
+    ]
+    if all(sum(view.node is x for view in pair) == 1 for pair in operands):
+        for matmul, pair in zip(readers, operands, strict=True):
+            yield _site(matmul, Linear(None, (Product(*pair, float(alpha)),)))
 
 
-def _with_views_of(x: Node, mul: Node, matmul: Node) -> View | None:
-    """The view of `x` that the matmul's first operand is of `mul`, if its second is none."""
-    *steps, start = nodes.origins(argument(matmul, "self"), _LAYOUT)
-    if start is not mul or mul in nodes.origins(argument(matmul, "mat2"), _LAYOUT):
-        return None
+def _unscaled(operand: Node, mul: Node) -> View:
+    """If `operand` is a view of `mul`, the same view of what that scales."""
+    *steps, start = nodes.origins(operand, _LAYOUT)
+    if start is not mul:
+        return View.whole(operand)
     ops = tuple(
         (
             step.target,
@@ -102,7 +105,7 @@ def _with_views_of(x: Node, mul: Node, matmul: Node) -> View | None:
         )
         for step in reversed(steps)
     )
-    return View(x, ops, nodes.shape(argument(matmul, "self")))
+    return View(mul.all_input_nodes[0], ops, nodes.shape(operand))
 
 
 def _sites(root: Node, inner: set[Node]) -> Iterator[Site[Linear[View]]]:

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from benchmarks import blocks, measure, pool, quantised, sites, uses
+from benchmarks import backward, blocks, measure, pool, quantised, sites, uses
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Settings
 
@@ -82,6 +82,17 @@ def test_a_use_quantises_the_layers_that_see_tokens(use):
     settings = Settings("cpu", False, (), use=use)
     uses.apply(settings, [block], lambda: [f(x) for f, x in zip(block, inputs, strict=True)])
     assert [hasattr(layer.weight, "qdata") for layer in block] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("steps", "name", "use"),
+    [(blocks.steps, "flux_single", "train_full"), (backward.steps, "gated_27280_learned", "bf16")],
+)
+def test_a_training_case_compares_its_gradients(steps, name, use):
+    with torch.no_grad():
+        *_, rows = steps(name, Settings("cpu", True, ("eager",), use=use))
+    assert 0.001 < rows["eager"]["error"] < 0.05
 
 
 def test_a_target_follows_the_use_and_the_card():

@@ -105,13 +105,14 @@ def _uses_by(probe: Probe, call: Call, output: Traced, outputs: Container[Traced
         return next((each for each in lineage(value) if each in outputs), None) is output
 
     found = {x: value for x, value in call.arguments.items() if is_from_output(value)}
-    if not found and is_row_major(output.node):
+    if not found:
         # The site ends within the call, as with the cast that autocast puts into a linear layer.
         before = set(lineage(output, _KEEP_THE_ORDER))
         found = {
             x: value
             for x, value in call.arguments.items()
-            if not before.isdisjoint(lineage(value, _KEEP_THE_ORDER)) and is_row_major(value.node)
+            if not before.isdisjoint(lineage(value, _KEEP_THE_ORDER))
+            and _lie_alike(value.node, output.node)
         }
     if not found or call.node.graph is not output.owner.node.graph:
         raise Limit("in training, a site cannot end within a torch function, or in an input")
@@ -121,6 +122,12 @@ def _uses_by(probe: Probe, call: Call, output: Traced, outputs: Container[Traced
         if _steps(nodes.value(value.node)) != _steps(*examples_of(argument)):
             raise Limit(_OTHER_STRIDES)
     return [Use(call, x, value, output) for x, value in found.items()]
+
+
+def _lie_alike(first: Node, second: Node) -> bool:
+    if nodes.shape(first) == nodes.shape(second):
+        return _steps(nodes.value(first)) == _steps(nodes.value(second))
+    return is_row_major(first) and is_row_major(second)
 
 
 def _steps(x: Tensor) -> list[Size]:

@@ -19,7 +19,7 @@ from fx_fusion._forms.norm_rope import Rotation
 class Gradient(Form):
     """Asks for a gradient as the op's result of this number, with the shape of the piece.
 
-    With `summed` it has a row for each run of tokens, not for each token.
+    With `summed` it has a row for each run of tokens, not for each token, and at least two.
     """
 
     result: int

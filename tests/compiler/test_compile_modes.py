@@ -178,7 +178,7 @@ def test_emulated_roundings_are_left_to_inductor(device):
 
 @on_each_device
 def test_training_has_eager_gradients(device):
-    """The frozen block needs no backward, so its sites fuse beside those that cannot."""
+    """The frozen block needs no backward, so its sites go in place beside those that cannot."""
     model, args = Stack(2).to(device), block_inputs(device)
     model.blocks[0].requires_grad_(False)
     eager = copy.deepcopy(model)

@@ -26,10 +26,13 @@ def _warn_anew(monkeypatch):
     monkeypatch.setattr(gradients, "_has_warned", False)
 
 
-def count_warnings(model, x=None, backend="fx_fusion"):
+def count_warnings(model, x=None, backend="fx_fusion", training=False):
     torch._dynamo.reset()
     x = torch.randn(2, 6, WIDTH) if x is None else x
-    with everywhere(enabled=True), warnings.catch_warnings(record=True) as caught:
+    with (
+        everywhere(enabled=True, training=training),
+        warnings.catch_warnings(record=True) as caught,
+    ):
         warnings.simplefilter("always")
         assert_close(torch.compile(model, backend=backend)(x), model(x))
     return sum("gradients are on" in str(each.message) for each in caught)
@@ -39,6 +42,10 @@ def count_warnings(model, x=None, backend="fx_fusion"):
 def test_it_warns_once(backend, without_codegen):
     model = Modulated().eval()
     assert [count_warnings(lambda x: model(x), backend=backend) for _ in range(2)] == [1, 0]
+
+
+def test_it_is_silent_if_the_sites_fuse_with_their_gradients(without_codegen):
+    assert count_warnings(Modulated().eval(), training=True) == 0
 
 
 @pytest.mark.parametrize("why", ["training", "no_grad", "frozen", "adapter", "guided", "no site"])

@@ -6,6 +6,7 @@ import gather_cases
 import parallel_cases
 import pytest
 import torch.distributed as dist
+import training_cases
 from ranks import Ranks
 
 pytestmark = pytest.mark.skipif(
@@ -142,3 +143,12 @@ def test_options_hold_the_flag_too(rotating):
 @pytest.mark.slow
 def test_training_keeps_its_gathers_and_has_eager_gradients(rotating):
     assert rotating(gather_cases.run_training).count("gather") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_data_parallel_training_is_fused_and_has_eager_gradients(on_both, way):
+    assert on_both(training_cases.run_data_parallel, way) == [
+        "adaln_backward",
+        "norm_rope_backward",
+    ]

@@ -12,13 +12,14 @@ from program import Mode
 _ATTEMPTS = 20
 
 
-def random_programs(seed, graph, count):
-    return [program_named(f"program_{seed}_{graph}_{number}") for number in range(count)]
+def random_programs(seed, graph, count, *, training=False):
+    stem = "training" if training else "program"
+    return [program_named(f"{stem}_{seed}_{graph}_{number}") for number in range(count)]
 
 
 def program_named(name):
     """The name is the seed. Names that differ only in their last number have the same mode."""
-    mode = _random_mode(random.Random(name.rpartition("_")[0]))
+    mode = _random_mode(random.Random(name.rpartition("_")[0]), name.startswith("training"))
     rng = random.Random(name)
     while True:
         with torch.set_grad_enabled(mode.gradients):
@@ -27,15 +28,15 @@ def program_named(name):
             return program
 
 
-def _random_mode(rng):
-    gradients = rng.random() < 0.15
+def _random_mode(rng, training):
+    gradients = rng.random() < 0.15 or training
     # A backward is compiled for the strides that its forward saved, which sizes may change.
     sizes = rng.choices(["static", "marked", "dynamic"], [16, 10 if gradients else 2, 1])[0]
     return Mode(sizes, sites=rng.random() < 0.75, gradients=gradients, masks=rng.random() < 0.15)
 
 
 def _write(draft, name):
-    ops = op_rules.WEIGHTS
+    ops = op_rules.WEIGHTS | ({op_rules.bend_gradient: 4} if draft.mode.gradients else {})
     op_rules.activation(draft)
     _apply(draft, ops, draft.either(0, 1, 2))
     masked = draft.mode.masks and draft.attempt(op_rules.select_by_mask)

@@ -31,6 +31,15 @@ def integers(draft):
     activation(draft, draft.either(torch.int32, torch.int64))
 
 
+def bent(draft, expression):
+    """The same values, with another gradient."""
+    return f"{draft.either('detached', 'without_gradients', 'halve_gradient')}({expression})"
+
+
+def bend_gradient(draft):
+    draft.let(bent(draft, draft.pick(lambda x: x.example.requires_grad)), writable=False)
+
+
 # Views
 
 

@@ -99,7 +99,8 @@ def _graphs(options):
         yield from ([program_named(name)] for name in options.only)
         return
     for graph, done in enumerate(range(0, options.programs, options.batch)):
-        yield random_programs(options.seed, graph, min(options.batch, options.programs - done))
+        count = min(options.batch, options.programs - done)
+        yield random_programs(options.seed, graph, count, training=options.training)
 
 
 def _parse(arguments):
@@ -113,6 +114,7 @@ def _parse(arguments):
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--minutes", type=float, default=float("inf"), help="start no graph after this long")
     add("--batch", type=int, default=8, help="programs to compile as one graph")
+    add("--training", action="store_true", help="give every program gradients")
     add("--only", nargs="+", metavar="NAME", help="run just these programs")
     add("--shrink", action="store_true", help="drop the statements that a failure does not need")
     add("--show-let-off", action="store_true", help="also print what stock Inductor gets wrong")

@@ -2,7 +2,7 @@
 
 import torch
 from draft import DTYPE_NAMES, require
-from op_rules import TOKENS, activation, add_branch, has_heads, has_plain_memory, linear
+from op_rules import TOKENS, activation, add_branch, bent, has_heads, has_plain_memory, linear
 
 
 def has_rows(x):
@@ -30,6 +30,8 @@ def norm(draft, x):
         return f"{name}({x}.float())"
     wide = draft.either(*[f"{x}.float()"] * 7, f"{x}.double()")
     normed = draft.either(f"{name}({x})", f"{name}({wide}).to({DTYPE_NAMES[x.dtype]})")
+    if x.example.requires_grad and draft.chance(0.15):
+        normed = bent(draft, normed)
     return f"{normed} * {draft.operand(x)}" if draft.chance(0.3) else normed
 
 
@@ -53,8 +55,7 @@ def rotation(draft, x):
 def norm_rope(draft):
     x = split_heads(draft, rows(draft))
     rotate = rotation(draft, x)
-    # A norm that the backward needs is never fused, and a rotation is.
-    has_norm = draft.chance(0.2 if x.example.requires_grad else 0.7)
+    has_norm = draft.chance(0.7)
     draft.let(rotate(draft.let(norm(draft, x)) if has_norm else x))
 
 

@@ -57,6 +57,29 @@ def rope_complex(x, table):
     return torch.view_as_real(pairs * torch.view_as_complex(table)).flatten(-2).to(x.dtype)
 
 
+def detached(x):
+    return x.detach()
+
+
+def without_gradients(x):
+    with torch.no_grad():
+        return x.clone()
+
+
+class _HalveGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+def halve_gradient(x):
+    return _HalveGradient.apply(x)
+
+
 def attend(q, k, v):
     """Of `[batch, tokens, heads, channels]`. A soft softmax does not magnify roundings."""
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+from functools import partial
 
+import cases_backward
 import pytest
 import torch
 from cases_adaln import FULL_PRECISION, GATED, SANDWICH
@@ -42,11 +44,19 @@ COMMON = {
     "e5m2 that may overflow": SINKS["product_then_sum"],
     "int32 to int8": SINKS["int32_branches_to_int8"],
 }
+BACKWARD = {
+    "heads": cases_backward.two_streams,
+    "across heads": partial(cases_backward.across_heads, heads=40),
+    "gated": partial(cases_backward.gated, width=3072),
+    "sandwich": partial(cases_backward.sandwich, width=3840),
+}
 
 
 @pytest.fixture(scope="module")
 def launches():
-    return launches_of(lambda: [case(Workspace("cpu", checking=False)) for case in COMMON.values()])
+    space = partial(Workspace, "cpu", checking=False)
+    backward = [launches_of(partial(cases_backward.run, x, space()))[-1] for x in BACKWARD.values()]
+    return backward + launches_of(lambda: [case(space()) for case in COMMON.values()])
 
 
 @pytest.fixture
@@ -59,9 +69,10 @@ def known_archs():
 def assert_fits(log):
     """Reads what `ptxas -v` says of each kernel."""
     reports = dict(re.findall(r"entry function 'kernel_(\d+)'(.*?Used [^\n]*)", log, re.DOTALL))
-    assert len(reports) == len(COMMON), log
+    names = [*(f"backward of {name}" for name in BACKWARD), *COMMON]
+    assert len(reports) == len(names), log
     faults = []
-    for index, name in enumerate(COMMON):
+    for index, name in enumerate(names):
         report = reports[str(index)]
         sizes = {what: int(n) for n, what in re.findall(r"(\d+) bytes (\w+ ?\w*)", report)}
         # A stack frame without spills is an array that did not stay in registers.

@@ -177,6 +177,23 @@ def test_autograd_notices_a_write_in_place():
 
 
 @pytest.mark.parametrize(
+    ("piece", "run", "message"),
+    [
+        ("HeadsBackward(g, Gradient(1, float32))", 1, "results: expected at least one, and each"),
+        ("HeadsBackward(g, Gradient(0, float32, True))", 4, "x_gradient: expected one for each"),
+        ("HeadsBackward(g, Gradient(0, float32), g)", 1, "x: expected a tensor for a norm"),
+        ("HeadsBackward(g, Gradient(0, int8))", 1, "gradient: expected dtype"),
+        ("HeadsBackward(g, Gradient(0, float32), x)", 1, r"x: expected shape \[1, 3, 2, 8\]"),
+        ("HeadsBackward(g, Gradient(0, float32))", 0, "run: expected 1 to"),
+    ],
+)
+def test_bad_backward_form(piece, run, message):
+    form = f"g, x -> NormRopeBackward(({piece},), {run})"
+    with pytest.raises((TypeError, ValueError), match=f"^{message}"):
+        torch.ops.fx_fusion.norm_rope_backward([torch.ones(1, 3, 2, 8)], [torch.ones(8)], form)
+
+
+@pytest.mark.parametrize(
     ("form", "message"),
     [
         ("x -> NormRope((Joined((Heads(x),), float32),))", "form: expected 2 tensor names"),

@@ -9,13 +9,21 @@ from torch import bfloat16, float32
 from fx_fusion._forms import (
     Activation,
     AdaLN,
+    AdaLNBackward,
+    BranchBackward,
     Columns,
+    Gradient,
     Heads,
+    HeadsBackward,
     Joined,
+    ModulationBackward,
     Norm,
+    NormBackward,
     NormRope,
+    NormRopeBackward,
     Residual,
     Rows,
+    RowsBackward,
     codec,
 )
 
@@ -47,6 +55,28 @@ def adaln_with_a_sink(new):
     return codec.arguments(AdaLN(pieces, (bfloat16,), bfloat16, sinks))
 
 
+def norm_rope_backward(new):
+    norm = NormBackward(Norm("rms", 1e-6, of(new(16))), Gradient(1, float32, summed=True))
+    shape, rotation = (2, 21, 3, 16), turn(new, 21, 8, True)
+    piece = HeadsBackward(new(*shape), Gradient(0, bfloat16), new(*shape), norm, rotation)
+    return codec.arguments(NormRopeBackward((piece,), run=8))
+
+
+def adaln_backward(new):
+    scaled = ModulationBackward(new(2, 21, 24), of(new(24)), Gradient(1, float32, summed=True))
+    norm, branch = NormBackward(Norm("layer", 1e-6)), BranchBackward(Gradient(2, bfloat16))
+    total, passed = new(2, 21, 24), new(2, 21, 24)
+    piece = RowsBackward((scaled,), Gradient(0, bfloat16), total, norm, passed, branch)
+    return codec.arguments(AdaLNBackward((piece,), run=8))
+
+
+def learning(sample):
+    def with_gradients(new):
+        return sample(lambda *shape, **options: new(*shape, **options).requires_grad_())
+
+    return with_gradients
+
+
 def linear_gelu(new):
     return new(24), new(5, 16), new(24, 16).t()
 
@@ -69,6 +99,8 @@ SAMPLES = {
     "adaln": adaln,
     "adaln_": adaln,
     "activation": activation,
+    "norm_rope_backward": norm_rope_backward,
+    "adaln_backward": adaln_backward,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,
     "linear_sum": linear_sum,
@@ -80,7 +112,13 @@ SAMPLES = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("name", "sample"),
-    [*SAMPLES.items(), ("adaln", adaln_with_a_sink), ("adaln_", adaln_with_a_sink)],
+    [
+        *SAMPLES.items(),
+        ("adaln", adaln_with_a_sink),
+        ("adaln_", adaln_with_a_sink),
+        ("norm_rope", learning(norm_rope)),
+        ("adaln", learning(adaln)),
+    ],
 )
 def test_opcheck(name, sample, device):
     def new(*shape, dtype=bfloat16):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fx_fusion._forms import (
     ACTIVATION_DTYPES,
@@ -76,8 +77,9 @@ class BackwardFamily(Family[F]):
 
     def _summed(self, value: Tensor, run: int) -> Tensor:
         dim, tokens = self.join_dim, value.shape[self.join_dim]
-        padded = torch.nn.functional.pad(value, (0, 0) * (-1 - dim) + (0, -tokens % run))
-        return padded.unflatten(dim, (runs_in(tokens, run), run)).sum(dim)
+        runs = runs_in(tokens, run)
+        padded = torch.nn.functional.pad(value, (0, 0) * (-1 - dim) + (0, runs * run - tokens))
+        return padded.unflatten(dim, (runs, run)).sum(dim)
 
 
 class Speller:
@@ -104,7 +106,8 @@ def shape_of(piece: Any) -> tuple[int, ...]:
 
 
 def runs_in(tokens: int, run: int) -> int:
-    return (tokens + run - 1) // run
+    """Never one, for torch compiles anew when a size becomes 1."""
+    return 0 if guard_or_false(tokens == 0) else torch.sym_max((tokens + run - 1) // run, 2)
 
 
 def check_by_token(name: str, gradient: Gradient | None) -> None:

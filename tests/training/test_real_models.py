@@ -1,0 +1,129 @@
+"""Training real diffusers and transformers models, unmodified."""
+
+import copy
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+from harness import DEVICES, everywhere, relative_error
+from torch.utils._pytree import tree_map_only
+from trained import Graphs, step
+from zoo import EXPECTED, ZOO
+
+import fx_fusion
+from benchmarks import uses
+
+
+@torch.no_grad()
+def build(name, dtype, *, adapters=False, device="cpu"):
+    model, inputs = ZOO[name](device, dtype)
+    layers = uses.token_layers([model], partial(model, **inputs), uses.FEWEST_TINY_TOKENS)
+    if adapters:
+        uses.add_adapters(model, layers, rank=4)
+    return model.requires_grad_(True) if not adapters else model, inputs
+
+
+def gradients(run, model, inputs):
+    _, found = step(lambda: run(**inputs)[0], (), list(model.parameters()))
+    return found
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "wan" else pytest.mark.slow) for name in ZOO]
+)
+def test_every_site_is_fused_in_both_directions(name):
+    model, inputs = build(name, torch.bfloat16)
+    with everywhere():
+        report = fx_fusion.explain(model, **inputs)
+    expected = {kind: getattr(EXPECTED[name], kind) for kind in report.counts}
+    for direction in ("forward", "backward"):
+        fused = Counter(
+            row.kind for row in report.sites if row.fused and row.direction == direction
+        )
+        assert {kind: fused[kind] for kind in expected} == expected, report
+
+
+@pytest.mark.parametrize(
+    ("name", "adapters"),
+    [
+        ("qwen3", True),
+        pytest.param("flux", True, marks=pytest.mark.slow),
+        *(
+            pytest.param(x, False, marks=pytest.mark.slow)
+            for x in ("wan22_ti2v", "z_image", "cogvideox")
+        ),
+    ],
+)
+def test_each_gradient_is_eagers_in_float32(name, adapters):
+    (model, inputs), graphs = build(name, torch.float32, adapters=adapters), Graphs()
+    got, want = (
+        gradients(run, model, inputs) for run in (torch.compile(model, backend=graphs), model)
+    )
+    assert graphs.kernels
+    assert [each is None for each in got] == [each is None for each in want]
+    size = max(each.norm() for each in want if each is not None)
+    for ours, eagers in zip(got, want, strict=True):
+        assert ours is None or (ours - eagers).norm() <= 1e-4 * eagers.norm() + 1e-6 * size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapters", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("name", ["flux", "wan", "qwen_image", "z_image", "qwen3"])
+def test_gradients_are_as_accurate_as_inductors(name, adapters, record_property):
+    ratio = error_ratios(name, adapters, "cuda").max().item()
+    record_property("error_ratio", round(ratio, 3))
+    assert ratio <= 1.1
+
+
+def error_ratios(name, adapters, device, draws=16):
+    """For each gradient. One draw of so small a model is noisy, so the errors are pooled."""
+    model, inputs = build(name, torch.bfloat16, adapters=adapters, device=device)
+    exact, squares = copy.deepcopy(model).double(), 0
+    compiled = torch.compile(model, backend="fx_fusion"), torch.compile(model)
+    for _ in range(draws):
+        inputs = tree_map_only(
+            torch.Tensor, lambda x: torch.randn_like(x) if x.dtype == torch.bfloat16 else x, inputs
+        )
+        wide = tree_map_only(
+            torch.Tensor, lambda x: x.double() if x.dtype == torch.bfloat16 else x, inputs
+        )
+        want = gradients(exact, exact, wide)
+        with everywhere():
+            got = [gradients(run, model, inputs) for run in compiled]
+        errors = [
+            [(a - b).square().sum() for a, b in zip(each, want, strict=True) if b is not None]
+            for each in got
+        ]
+        squares += torch.tensor(errors)
+    return (squares[0] / squares[1]).sqrt()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_200_steps_follow_eagers_loss_as_closely_as_inductor_does(device, record_property):
+    """Float32 weights under autocast. Rounding noise is chaotic, so the seeds are pooled."""
+    model, inputs = build("wan", torch.float32, device=device)
+    start = copy.deepcopy(model.state_dict())
+
+    def curve(run, seed):
+        model.load_state_dict(start)
+        optimiser, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True), []
+        torch.manual_seed(seed)
+        for _ in range(200):
+            x = torch.randn_like(inputs["hidden_states"])
+            with torch.autocast(device, torch.bfloat16):
+                loss = (run(**inputs | {"hidden_states": x})[0].float() - x).square().mean()
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            losses.append(loss.detach())
+        return torch.stack(losses)
+
+    runs = model, torch.compile(model, backend="fx_fusion"), torch.compile(model)
+    with everywhere():
+        eager, ours, stock = (torch.stack([curve(run, seed) for seed in range(3)]) for run in runs)
+    assert (eager[:, -10:].mean(1) < eager[:, :10].mean(1) / 4).all()
+    distances = relative_error(ours, eager), relative_error(stock, eager)
+    record_property("distances", distances)
+    assert distances[0] <= 1.1 * distances[1]

@@ -1,0 +1,77 @@
+"""Runs a training step through our passes, and compares its gradients with eager's."""
+
+import copy
+from dataclasses import dataclass, field
+
+import torch
+from blocks import assert_close, strides
+from functorch.compile import make_boxed_func
+from harness import everywhere
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import compile_fx
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+from fx_fusion._compiler import passes
+from fx_fusion._config import current_settings
+
+
+@dataclass
+class Graphs:
+    """A backend that runs the rewritten graphs as they are, with no code generated."""
+
+    forward: list = field(default_factory=list)  # our ops in it
+    backward: list = field(default_factory=list)
+    count: int = 0
+
+    def __call__(self, module, inputs):
+        self.count += 1
+        with everywhere():
+            hooks = passes.hooks(current_settings(), {})
+        patches = {passes.BEFORE_AUTOGRAD: hooks[passes.BEFORE_AUTOGRAD], "fx_graph_cache": False}
+
+        def run_first_pass(graph, inputs, is_backward=False, **_):
+            compile_fx.view_to_reshape(graph)
+            with enable_python_dispatcher(), torch.no_grad():
+                mode = compile_fx.fake_tensor_prop(graph, inputs)
+                with V.set_fake_mode(mode):
+                    hooks[passes.PRE](graph.graph)
+            names = (str(node.target).split(".") for node in graph.graph.nodes)
+            ours = [name[1] for name in names if name[0] == "fx_fusion" and name[1:]]
+            (self.backward if is_backward else self.forward).extend(ours)
+            graph.recompile()
+            return make_boxed_func(graph.forward)
+
+        with torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False):
+            return compile_fx.compile_fx(module, inputs, run_first_pass, config_patches=patches)
+
+    def __eq__(self, other):
+        return self is other
+
+    @property
+    def kernels(self):
+        return [each for each in self.backward if each.endswith("_backward")]
+
+
+def step(function, args, weights=()):
+    """The results, and the gradient of each tensor that requires one. A seed's mean is 1."""
+    results = tree_leaves(function(*args))
+    leaves = [x for x in (*args, *weights) if x.requires_grad]
+    learned = [each for each in results if each.requires_grad]
+    draw = torch.Generator().manual_seed(0)
+    seeds = [(1 + torch.randn(x.shape, generator=draw).bfloat16()).to(x) for x in learned]
+    return results, torch.autograd.grad(learned, leaves, seeds, allow_unused=True)
+
+
+def check(function, *args):
+    """All that a caller can see must be as in eager. Returns the graphs."""
+    graphs = Graphs()
+    got, want = (
+        step(each, copy.deepcopy(args))
+        for each in (torch.compile(function, backend=graphs, fullgraph=True), function)
+    )
+    assert [(x.requires_grad, strides(x)) for x in got[0]] == [
+        (x.requires_grad, strides(x)) for x in want[0]
+    ]
+    assert_close(got, want)
+    return graphs
