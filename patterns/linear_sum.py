@@ -47,7 +47,8 @@ def find_linear_sums(scan: Scan) -> Iterator[Site[Linear[View]]]:
 
 def _sum_of_gradients(root: Node, inner: set[Node]) -> Site[Linear[View]] | None:
     """In float16, a partial sum could overflow where the whole does not."""
-    adds, matmuls, pending = [], [], [root]
+    adds: list[Node] = []
+    matmuls, pending = [], [root]
     while pending and len(adds) < _MOST_GRADIENTS:
         node = pending.pop()
         is_own = node is root or nodes.sole_reader(node)
@@ -65,7 +66,7 @@ def _sum_of_gradients(root: Node, inner: set[Node]) -> Site[Linear[View]] | None
     if pending or any(node.target is not aten.mm.default for node in matmuls):
         return None
     products = [
-        Product(*map(View.whole, (argument(x, "self"), argument(x, "mat2")))) for x in matmuls
+        Product(View.whole(argument(x, "self")), View.whole(argument(x, "mat2"))) for x in matmuls
     ]
     if len(set(map(_shape, products))) != 1 or nodes.dtype(root) == torch.float16:
         return None
@@ -89,8 +90,8 @@ def _readers_of_scaled(mul: Node, taken: set[Node]) -> Iterator[Site[Linear[View
         [_unscaled(argument(each, name), mul) for name in ("self", "mat2")] for each in readers
     ]
     if all(sum(view.node is x for view in pair) == 1 for pair in operands):
-        for matmul, pair in zip(readers, operands, strict=True):
-            yield _site(matmul, Linear(None, (Product(*pair, float(alpha)),)))
+        for matmul, (left, right) in zip(readers, operands, strict=True):
+            yield _site(matmul, Linear(None, (Product(left, right, float(alpha)),)))
 
 
 def _unscaled(operand: Node, mul: Node) -> View:

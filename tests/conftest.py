@@ -1,12 +1,14 @@
 """Skips what cannot run here, and keeps each run and each test apart from the others."""
 
 import copy
+import logging
 import os
 import shutil
 import tempfile
 
 import pytest
 import torch
+from fuzz import cpp_kernels
 
 
 def pytest_addoption(parser):
@@ -26,6 +28,9 @@ def pytest_configure(config):
         # The pool of compile workers only serves Triton, and can take minutes to shut down.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
+    # Once pytest has hooked this logger, torch prints every graph for it, several times over.
+    logging.getLogger("torch.__trace").addHandler = lambda handler: None
+    logging.getLogger("torch.__trace").handlers = []
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_torch():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    with cpp_kernels.built_together():
+        yield
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from fx_fusion.patterns.graph.sizes import as_size
 from fx_fusion.patterns.sites.site import Site
 
 # Prims have no derivative, and a view may not suit the strides of the real trace.
-_INSTEAD = {
+_INSTEAD: dict[Any, Any] = {
     prims.convert_element_type.default: aten.to.dtype,
     prims.rev.default: aten.flip.default,
     aten.view.default: aten.reshape.default,

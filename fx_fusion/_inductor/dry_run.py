@@ -28,7 +28,7 @@ def run_passes_only(
 
     A backward graph follows only with `before_backward`, which is then given the forward one.
     """
-    from functorch.compile import make_boxed_func
+    from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor import compile_fx
     from torch._inductor.virtualized import V
 

@@ -1,5 +1,6 @@
 """What is not fused stays as it was: the same nodes, the same guards, and so the same code."""
 
+import copy
 import re
 
 import pytest
@@ -18,9 +19,9 @@ from fx_fusion._fusions import FUSIONS
 ALL_OFF = dict.fromkeys((*(each.flag for each in FUSIONS), "inplace"), False)
 
 
-def generated_code(monkeypatch, backend, model, inputs, dynamic):
-    """Inductor's code and guards for each graph. It is not built, and the model runs in eager."""
-    found = []
+def assert_same_code(monkeypatch, model, inputs, dynamic=False):
+    """And the same guards, for each graph. No code is built, and the model runs in eager."""
+    stock, ours = [], []
 
     class Generated(BaseException):
         pass
@@ -28,26 +29,20 @@ def generated_code(monkeypatch, backend, model, inputs, dynamic):
     def generate(graph):
         # These comments hold a counter, and the address of a constant.
         code = re.sub(r"# AOT ID: .*|(?m: [0-9a-f]{8,}$)", "", graph.codegen()[0].value)
-        found.append((code, [str(guard.expr) for guard in graph.sizevars.shape_env.guards]))
-        raise Generated
+        raise Generated(code, [str(guard.expr) for guard in graph.sizevars.shape_env.guards])
 
     def only_generate(module, example_inputs):
-        with pytest.raises(Generated):
-            torch._dynamo.lookup_backend(backend)(module, example_inputs)
+        # Stock goes first, so that a guard of ours is one more.
+        for backend, found in (("inductor", stock), ("fx_fusion", ours)):
+            with pytest.raises(Generated) as generated:
+                torch._dynamo.lookup_backend(backend)(copy.deepcopy(module), example_inputs)
+            found.append(generated.value.args)
         return module
 
     monkeypatch.setattr(GraphLowering, "compile_to_module", generate)
     torch._dynamo.reset()
     with torch.no_grad():
         torch.compile(model, backend=only_generate, dynamic=dynamic)(**inputs)
-    return found
-
-
-def assert_same_code(monkeypatch, model, inputs, dynamic=False):
-    stock, ours = (
-        generated_code(monkeypatch, backend, model, inputs, dynamic)
-        for backend in ("inductor", "fx_fusion")
-    )
     assert stock and ours == stock
 
 

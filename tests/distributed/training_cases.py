@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 def _with_ddp(model):
     """Buckets this small make Dynamo cut the graph at each of them."""
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 1 << 14  # Dynamo needs the first to be the smallest
     wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.03)
     return torch.compile(wrapped, backend="fx_fusion")
 

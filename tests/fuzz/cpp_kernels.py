@@ -1,6 +1,6 @@
 """Builds all the CPU kernels of a graph in one run of the C++ compiler.
 
-Inductor starts the compiler once for each kernel, which takes three quarters of the fuzzer's time.
+Inductor starts the compiler once for each kernel, which can take three quarters of a test's time.
 The kernels' code stays as Inductor wrote it.
 """
 

@@ -171,10 +171,10 @@ def _backward(
         for each, gradient in zip(piece.modulations, gradients, strict=True)
         if gradient is not None
     )
-    norm = (total, ask.of_norm(shape, piece.norm)) if modulations else (None, None)
+    total, norm = (total, ask.of_norm(shape, piece.norm)) if modulations else (None, None)
     if residual is None or not (residual.gates or residual.norm):
         addends = (x, residual.base) if residual else (x,)
-        return RowsBackward(modulations, ask.of_tensors(shape, *addends), *norm, passed)
+        return RowsBackward(modulations, ask.of_tensors(shape, *addends), total, norm, passed)
     gate = residual.gates[0] if residual.gates else None
     branch = BranchBackward(
         ask.of_tensors(shape, x),
@@ -183,7 +183,9 @@ def _backward(
         gate,
         ask.of_coefficient(shape, gate),
     )
-    return RowsBackward(modulations, ask.of_tensors(shape, residual.base), *norm, passed, branch)
+    return RowsBackward(
+        modulations, ask.of_tensors(shape, residual.base), total, norm, passed, branch
+    )
 
 
 def _reads_x(residual: Residual[Variable]) -> bool:

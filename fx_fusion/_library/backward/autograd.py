@@ -87,10 +87,10 @@ class Requests:
         return len(x.shape) < -dim or statically_known_true(x.shape[dim] == 1)
 
     def _ask(
-        self, receiver: Callable[[Tensor], None], *kind: Any, summed: bool = False
+        self, receiver: Callable[[Tensor], None], dtype: torch.dtype, *, summed: bool = False
     ) -> Gradient:
         self.receivers.append(receiver)
-        return Gradient(len(self.receivers) - 1, *kind, summed=summed)
+        return Gradient(len(self.receivers) - 1, dtype, summed)
 
 
 def _dtype_for(parts: Sequence[Variable], shape: Sequence[int]) -> torch.dtype:

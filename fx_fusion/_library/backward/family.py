@@ -105,7 +105,7 @@ def shape_of(piece: Any) -> tuple[int, ...]:
     return tuple(next(tensors_of(piece, Role.INPUT)).shape)
 
 
-def runs_in(tokens: int, run: int) -> int:
+def runs_in(tokens: int, run: int) -> Any:
     """Never one, for torch compiles anew when a size becomes 1."""
     return 0 if guard_or_false(tokens == 0) else torch.sym_max((tokens + run - 1) // run, 2)
 
