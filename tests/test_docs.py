@@ -161,6 +161,18 @@ def test_saving_a_compiled_model(llm, tmp_path):
                 assert ops_called(lambda model: model(**llm["inputs"]), compiled)
 
 
+@pytest.mark.slow
+def test_training():
+    model, inputs = ZOO["wan"](DEVICE, torch.float32)
+    with torch.no_grad():
+        batches = [(inputs, torch.zeros_like(model(**inputs)[0]))] * 2
+    with everywhere(training=False):
+        run(*RECIPES["Training"], model=model, batches=batches)
+        called = ops_called(lambda: model(**inputs)[0].sum().backward())
+    assert {"norm_rope_backward", "adaln_backward"} <= set(called)
+    assert all(each.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
 @pytest.fixture
 def _fresh_accelerate():
     from accelerate.state import AcceleratorState

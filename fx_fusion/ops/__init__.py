@@ -1,7 +1,8 @@
 """The kernels as plain functions, for models that are wired by hand.
 
 They run on CUDA and, as slow references, on the CPU. They work inside `torch.compile` and CUDA
-graphs, and have no backward. A name that ends in `_` writes in place.
+graphs. A name that ends in `_` writes in place. Those that neither do so nor quantise have a
+backward.
 """
 
 from fx_fusion.ops._adaln import adaln, adaln_

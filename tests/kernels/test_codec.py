@@ -8,7 +8,9 @@ from fx_fusion._forms import codec
 from fx_fusion._forms.codec import Name
 
 x, y, w, m, c, s = map(Name, "xywmcs")
-BIAS = f.Coefficient((c,))
+BIAS, RMS = f.Coefficient((c,)), f.Norm("rms", 0.0)
+FIRST, THIRD = f.Gradient(0, torch.bfloat16), f.Gradient(2, torch.float32)
+SUMMED = f.Gradient(1, torch.float32, True)
 
 # Exported programs hold such strings. Add to these, but never change one.
 STORED = {
@@ -107,6 +109,36 @@ STORED = {
     ),
     "x, c -> Heads(x, source=Source(bias=Coefficient((c,))))": (
         f.Heads(x, None, None, False, f.Source(bias=BIAS))
+    ),
+    "y, x, c, s -> NormRopeBackward((HeadsBackward(y, Gradient(0, bfloat16), x=x, "
+    "norm=NormBackward(Norm('rms', 0.0), weight_gradient=Gradient(1, float32, summed=True), "
+    "bias_gradient=Gradient(2, float32)), rotation=Rotation(c, s, True), rotate_first=True),), "
+    "run=16)": (
+        f.NormRopeBackward(
+            (
+                f.HeadsBackward(
+                    y, FIRST, x, f.NormBackward(RMS, SUMMED, THIRD), f.Rotation(c, s, True), True
+                ),
+            ),
+            16,
+        )
+    ),
+    "y, m, x, w, c -> AdaLNBackward((RowsBackward((ModulationBackward(y, scale=Coefficient((c,)), "
+    "scale_gradient=Gradient(1, float32, summed=True), shift_gradient=Gradient(2, float32)),), "
+    "Gradient(0, bfloat16), total=x, norm=NormBackward(Norm('rms', 0.0)), passed=m, "
+    "branch=BranchBackward(None, x=w, norm=NormBackward(Norm('rms', 0.0)), gate=Coefficient((c,)), "
+    "gate_gradient=Gradient(2, float32))),), run=16)": f.AdaLNBackward(
+        (
+            f.RowsBackward(
+                (f.ModulationBackward(y, BIAS, SUMMED, THIRD),),
+                FIRST,
+                x,
+                f.NormBackward(RMS),
+                m,
+                f.BranchBackward(None, w, f.NormBackward(RMS), BIAS, THIRD),
+            ),
+        ),
+        16,
     ),
 }
 
