@@ -36,6 +36,7 @@ _PLAIN_MODULES = {
 }  # fmt: skip
 # Their functions change how the ops around them are differentiated.
 _TRANSFORMS = ("torch.autograd", "torch._functorch.predispatch", "torch._C._functorch")
+_INPUTS = ("placeholder", "get_attr")  # under `freezing`, weights are attributes
 
 
 class _Done(BaseException):
@@ -45,8 +46,12 @@ class _Done(BaseException):
 def is_for_training(graph: Graph) -> bool:
     """Whether `graph` is a whole one from Dynamo, and computes something that needs a gradient."""
     is_whole = any("grapharg" in node.meta for node in graph.find_nodes(op="placeholder"))
-    calls = (node for node in graph.nodes if node.op != "placeholder")
-    return is_whole and any(x.requires_grad for node in calls for x in examples_of(node))
+    # With gradients off, a view of a weight still says that it requires one.
+    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if not (is_whole and (torch.is_grad_enabled() or switches)):
+        return False
+    calls = (node for node in graph.nodes if node.op not in _INPUTS)
+    return any(x.requires_grad for node in calls for x in examples_of(node))
 
 
 def trace(graph: Graph) -> Probe | None:
@@ -56,13 +61,17 @@ def trace(graph: Graph) -> Probe | None:
 
     module: Any = graph.owning_module
     recorders: list[_Recorder] = []
+    attributes = [node for node in graph.nodes if node.op == "get_attr" and examples_of(node)]
+    given = [*attributes, *graph.find_nodes(op="placeholder")]
 
     def run(*inputs: Any) -> Any:
+        known, arguments = dict(zip(attributes, inputs, strict=False)), inputs[len(attributes) :]
         # AOTAutograd runs a function once to learn of its effects, and then traces it.
         if (mode := get_proxy_mode()) is None:
-            return [x.detach() for x in tensors_in(PropagateUnbackedSymInts(module).run(*inputs))]
+            results = PropagateUnbackedSymInts(module).run(*arguments, initial_env=known)
+            return [x.detach() for x in tensors_in(results)]
         recorders.append(recorder := _Recorder(mode.tracer))
-        recorder.finish(_Interpreter(module, recorder).run(*inputs), inputs)
+        recorder.finish(_Interpreter(module, recorder).run(*arguments, initial_env=known), inputs)
         raise _Done
 
     if any(_module_of(node).startswith(_TRANSFORMS) for node in _all_nodes(module)):
@@ -70,14 +79,13 @@ def trace(graph: Graph) -> Probe | None:
         return None
     # Dynamo's examples belong to another fake mode than the backend's.
     fake_mode: Any = torch._guards.TracingContext.get().fake_mode
-    placeholders = graph.find_nodes(op="placeholder")
-    examples = [node.meta.get("example_value") for node in placeholders]
+    examples = [node.meta.get("example_value") for node in given]
     no_compiler: Any = None
     with contextlib.suppress(_Done), torch.set_grad_enabled(torch.is_grad_enabled()):
         function = aot_function(run, no_compiler, decompositions=select_decomp_table())
         function(*tree_map_only(Tensor, fake_mode.from_tensor, examples))
     (recorder,) = recorders
-    recorder.probe.input_storages.update(*map(storages_of, placeholders))
+    recorder.probe.input_storages.update(*map(storages_of, given))
     if recorder.doubt:
         log.debug("the graph is not fused for training: %s", recorder.doubt)
     return None if recorder.doubt else recorder.probe
@@ -208,7 +216,7 @@ class _Interpreter(PropagateUnbackedSymInts):
             return self._run_checkpointed(n)
         had_gradients = [x.requires_grad for x in tensors_in([*arguments.values()])]
         result = super().run_node(n)
-        if n.op in ("placeholder", "get_attr", "output"):
+        if n.op in (*_INPUTS, "output"):
             recorder.note_result(call, result)
             return result
         given, made = tensors_in([*arguments.values()]), tensors_in(result)

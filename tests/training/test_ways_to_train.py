@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from blocks import Block, Stack, assert_close, block_inputs
+from blocks import WIDTH, Block, Stack, assert_close, block_inputs, modulate
 from harness import DEVICES, Compiled, everywhere, relative_error
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
@@ -82,6 +82,21 @@ def test_float32_weights_under_autocast(where):
     eager, exact = step(autocast()(model), args, weights), step(model, args, weights)
     assert graphs.kernels == KERNELS
     assert relative_error(got, exact) <= 1.1 * relative_error(eager, exact)
+
+
+def test_weights_that_are_attributes_of_the_graph():
+    model, graphs = Block(), Graphs()
+    with torch._dynamo.config.patch(install_free_tensors=True):
+        assert_trains_like_eager(torch.compile(model, backend=graphs), model, block_inputs())
+    assert graphs.kernels == KERNELS
+
+
+def test_inference_is_not_probed(monkeypatch):
+    monkeypatch.setattr("fx_fusion._inductor.probing.trace", pytest.fail)
+    (x, *_), table, graphs = block_inputs(), torch.nn.Parameter(torch.randn(2, WIDTH)), Graphs()
+    with torch.no_grad():
+        torch.compile(lambda: modulate(x, *table), backend=graphs)()
+    assert graphs.forward == ["adaln"]
 
 
 def test_token_counts_change_without_a_recompile():
