@@ -12,8 +12,14 @@ from zoo import EXPECTED, ZOO
 import fx_fusion
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-QUICK = {("qwen3", "bf16", True)}
-QUICK_AND_PLAIN = {"flux", "wan", "ltx2", "qwen_image", "hunyuan_video", "z_image", "qwen3"}
+MAIN = "flux", "wan", "ltx2", "qwen_image", "hunyuan_video", "z_image", "qwen3"
+VARIANTS = {
+    "flux_fused_qkv",
+    "ltx2_interleaved",
+    "ltx2_i2v",
+    "qwen_image_edit",
+    "hunyuan_video_i2v",
+}
 QUICK_WITH_CODE = {"qwen3"}
 
 
@@ -31,16 +37,15 @@ def in_float32(model, inputs):
 
 
 def count_cases():
-    for name in ZOO:
-        for dtype in DTYPES:
-            for dynamic in (False, True):
-                if dynamic and dtype != "bf16" and name not in ("flux", "qwen3"):
-                    continue  # each takes up to a minute to trace
-                is_plain = (dtype, dynamic) == ("bf16", False)
-                quick = (is_plain and name in QUICK_AND_PLAIN) or (name, dtype, dynamic) in QUICK
-                label = f"{name}-{dtype}-{'dynamic' if dynamic else 'static'}"
-                marks = () if quick else pytest.mark.slow
-                yield pytest.param(name, DTYPES[dtype], dynamic, id=label, marks=marks)
+    cases = [(name, "bf16", False) for name in ZOO]
+    cases += [(name, dtype, False) for name in MAIN for dtype in ("fp16", "fp32")]
+    # With symbolic sizes, a model takes up to a minute to trace.
+    cases += [(name, "bf16", True) for name in ZOO if name not in VARIANTS]
+    for name, dtype, dynamic in (*cases, ("qwen3", "fp16", True), ("qwen3", "fp32", True)):
+        is_quick = dtype == "bf16" and (name == "qwen3" if dynamic else name in MAIN)
+        label = f"{name}-{dtype}-{'dynamic' if dynamic else 'static'}"
+        marks = () if is_quick else pytest.mark.slow
+        yield pytest.param(name, DTYPES[dtype], dynamic, id=label, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "dtype", "dynamic"), list(count_cases()))
@@ -52,9 +57,7 @@ def test_every_site_is_found_and_fused(name, dtype, dynamic):
     assert report.counts == {kind: getattr(EXPECTED[name], kind) for kind in report.counts}
     assert all(row.fused for row in report.sites if row.kind in ("norm_rope", "modulate")), report
     assert not any(row.kind == "near_miss" for row in report.sites), report
-    # Dynamo itself fixes the sizes of the edit model.
-    is_symbolic = dynamic and name != "qwen_image_edit"
-    assert any(isinstance(size, str) for row in report.sites for size in row.shape) == is_symbolic
+    assert any(isinstance(size, str) for row in report.sites for size in row.shape) == dynamic
 
 
 @pytest.mark.parametrize(

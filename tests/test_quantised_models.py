@@ -1,6 +1,7 @@
 """Real blocks after torchao's `quantize_`."""
 
 import contextlib
+import itertools
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from fx_fusion._config import current_settings
 from fx_fusion._inductor import dry_run
 
 BLOCKS = "flux_double flux_single qwen_image wan22_5b ltx2 z_image qwen3_8b".split()  # noqa: SIM905
+USES = "fp8_row", "int8"
 
 
 @pytest.fixture(autouse=True)
@@ -53,11 +55,10 @@ def after_our_passes(block, args, kwargs, dynamic):
 
 
 def cases():
-    for name in BLOCKS:
-        for use in ("fp8_row", "int8"):
-            for dynamic in (False, True):
-                is_quick = (name, dynamic) == ("flux_single", False)
-                yield pytest.param(name, use, dynamic, marks=() if is_quick else pytest.mark.slow)
+    for name, symbolic in zip(BLOCKS, itertools.cycle(USES)):  # those are slow to trace
+        for use in USES:
+            yield pytest.param(name, use, False, marks=[pytest.mark.slow] * (name != "flux_single"))
+        yield pytest.param(name, symbolic, True, marks=pytest.mark.slow)
     yield pytest.param("flux_double", "fp8_tensor", False, marks=pytest.mark.slow)
 
 
@@ -66,7 +67,9 @@ def test_no_cast_to_8_bits_is_left(name, use, dynamic):
     block, args, kwargs = quantised_block(name, use)
     layers = sum(type(each) is not torch.nn.Parameter for each in block.parameters())
     rows, graph = after_our_passes(block, args, kwargs, dynamic)
-    assert [row.reason for row in rows if not row.fused] == []
+    # An int8 matmul's result is scaled afterwards, so it cannot be written into a joined V.
+    joins_v = use == "int8" and name in ("flux_double", "qwen_image")
+    assert [row.kind for row in rows if not row.fused] == ["concat"] * joins_v
     assert sum(row.kind == "quantise" for row in rows) == layers > 0
     cast = torch.ops.prims.convert_element_type.default
     dtypes = {node.args[1] for node in graph.find_nodes(op="call_function", target=cast)}

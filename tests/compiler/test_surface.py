@@ -230,7 +230,7 @@ def test_a_wrong_flag_is_an_error_and_changes_nothing(name, value, error):
 def test_strict_names_the_site_and_the_reason():
     compiled = torch.compile(norm_rope, backend="fx_fusion")
     x, cos, sin = site_inputs()
-    with everywhere(strict=True):
+    with everywhere(strict=True, training=False):
         assert_close(compiled(x, cos, sin), norm_rope(x, cos, sin))
         with pytest.raises(Exception, match=r"norm_rope at \(top\) \(blocks.py:\d+\): .*backward"):
             compiled(x.requires_grad_(), cos, sin)

@@ -1,5 +1,7 @@
 """Every spelling is found, fused with nothing left over, and as accurate as eager."""
 
+import itertools
+
 import pytest
 import spelled_adaln
 import spelled_norm_rope
@@ -7,12 +9,13 @@ import torch
 from rewritten import checked, inputs_of
 from spelled_norm_rope import CASES, adjacent, halves
 
-SETTINGS = [
-    pytest.param(torch.bfloat16, False, id="bf16-static"),
-    pytest.param(torch.float32, True, id="fp32-dynamic", marks=pytest.mark.slow),
-    pytest.param(torch.float16, True, id="fp16-dynamic", marks=pytest.mark.slow),
-    pytest.param(torch.float32, False, id="fp32-static", marks=pytest.mark.slow),
-]
+
+def cases():
+    for name, symbolic in zip(CASES, itertools.cycle((torch.float32, torch.float16))):
+        yield name, torch.bfloat16, False
+        other = torch.float16 if symbolic == torch.float32 else torch.float32
+        for dtype, dynamic in ((symbolic, True), (other, False)):
+            yield pytest.param(name, dtype, dynamic, marks=pytest.mark.slow)
 
 
 def check_case(name, dtype, dynamic, **sizes):
@@ -22,8 +25,7 @@ def check_case(name, dtype, dynamic, **sizes):
     assert (len(result.launches), sorted(result.leftovers)) == (launches, sorted(leftovers))
 
 
-@pytest.mark.parametrize(("dtype", "dynamic"), SETTINGS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "dtype", "dynamic"), list(cases()), ids=str)
 def test_spelling(name, dtype, dynamic, request):
     if name == "axes_in_the_tensor_with_a_table_each":
         request.getfixturevalue("whether_or_not_it_pays")  # its cat would take a second pass

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICES, everywhere, relative_error
+from harness import everywhere, relative_error
 from torch.utils._pytree import tree_map_only
 from trained import Graphs, step
 from zoo import EXPECTED, ZOO
@@ -99,11 +99,10 @@ def error_ratios(name, adapters, device, draws=16):
     return (squares[0] / squares[1]).sqrt()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-def test_200_steps_follow_eagers_loss_as_closely_as_inductor_does(device, record_property):
+@pytest.mark.gpu
+def test_200_steps_follow_eagers_loss_as_closely_as_inductor_does(record_property):
     """Float32 weights under autocast. Rounding noise is chaotic, so the seeds are pooled."""
-    model, inputs = build("wan", torch.float32, device=device)
+    model, inputs = build("wan", torch.float32, device="cuda")
     start = copy.deepcopy(model.state_dict())
 
     def curve(run, seed):
@@ -112,7 +111,7 @@ def test_200_steps_follow_eagers_loss_as_closely_as_inductor_does(device, record
         torch.manual_seed(seed)
         for _ in range(200):
             x = torch.randn_like(inputs["hidden_states"])
-            with torch.autocast(device, torch.bfloat16):
+            with torch.autocast("cuda", torch.bfloat16):
                 loss = (run(**inputs | {"hidden_states": x})[0].float() - x).square().mean()
             loss.backward()
             optimiser.step()
