@@ -29,7 +29,8 @@ _AFTER_A_MATMUL = {*nodes.RESHAPES, *nodes.COPIES, aten.add, aten.mul}
 _KEEPS_VALUES = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, aten.clone, operator.getitem}
 _ALIGNED_BYTES = 16  # cuBLAS is slow on a slice of the weight that starts anywhere else
 _UNALIGNED = f"the rows of its parts are no fixed multiple of {_ALIGNED_BYTES} bytes"
-_NOT_MATMULS = "its parts are changed after their matmuls, as with quantised weights"
+_NOT_MATMULS = "its parts do not come straight from cuBLAS, as with quantised weights"
+_OTHER_MATMUL = "its layer cannot be split into two matmuls, as with quantised weights"
 _ROWS_APART = "the rows of each part lie apart in it, as in a batch of more than one"
 
 
@@ -70,7 +71,7 @@ def _layers_after(cat: Node) -> list[_Found]:
     layers = nodes.consumers(cat, lambda user: op(user) is aten.reshape)
     forms = [form for layer in layers if (form := _of_parts(layer, cat))]
     if len(forms) < len(layers):
-        return []
+        return [Declined(subjects, _OTHER_MATMUL)] if any(map(_is_other_matmul, layers)) else []
     row_bytes = [nodes.shape(part)[-1] * nodes.dtype(cat).itemsize for part in parts]
     if not all(isinstance(count, int) and count % _ALIGNED_BYTES == 0 for count in row_bytes):
         return [Declined(subjects, _UNALIGNED)] if layers else []
@@ -137,8 +138,14 @@ def _before(node: Node, ops: Container[Any]) -> Node:
 
 
 def _is_matmul(node: Node) -> bool:
-    is_any = node.target in (*_MATMULS, aten._int_mm.default) or nodes.is_linear_sum(node)
+    is_any = node.target in _MATMULS or nodes.is_linear_sum(node) or _is_other_matmul(node)
     return is_any and nodes.sole_reader(node) is not None
+
+
+def _is_other_matmul(node: Node) -> bool:
+    """Such as `_int_mm`, or a library's `gemm_4bit`. The name only earns a row in the report."""
+    name = str(getattr(op(node), "__name__", "")) if node.op == "call_function" else ""
+    return not {"mm", "gemm", "matmul"}.isdisjoint(name.split("_")) and node.target not in _MATMULS
 
 
 def _writes_anywhere(node: Node) -> bool:

@@ -26,9 +26,7 @@ from fx_fusion.patterns.linear import Linear, linear_at
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject, lost_rounding
 
-_NOT_A_LINEAR_LAYER = (
-    "what it reads is not a matmul's own result, as with quantised weights, which scale that first"
-)
+_NOT_A_LINEAR_LAYER = "what it reads does not come straight from cuBLAS, as with quantised weights"
 
 
 def find_linear_gelu(scan: Scan) -> Iterator[Site[Linear[View]] | Declined]:

@@ -19,7 +19,7 @@ from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
 from fx_fusion.patterns.graph.sizes import as_size
-from fx_fusion.patterns.sites.site import Site
+from fx_fusion.patterns.sites.site import Site, between
 
 # Prims have no derivative, and a view may not suit the strides of the real trace.
 _INSTEAD: dict[Any, Any] = {
@@ -53,6 +53,12 @@ def _placed(probe: Probe, sites: list[Site[Any]]) -> list[tuple[list[Site[Any]],
         return [([site], Placement.of(probe, [site])) for site in sites]
 
 
+def _pin_floats(site: Site[Any]) -> None:
+    for node in between(site.replaced, site.leaves):
+        for number in traced(node).owner.assumed:
+            float(number)  # which adds a guard
+
+
 class _Grafter(Builder):
     """While it works, the nodes that it uses have a `val`, as those of a post-grad graph do."""
 
@@ -66,6 +72,8 @@ class _Grafter(Builder):
     def graft(self, fusion: Fusion[Any], sites: Sequence[Site[Any]], place: Placement) -> Node:
         self.anchor, self.origin = place.first_reader.node, sites[-1].replaced[-1]
         self._sources = place.sources
+        for site in sites:
+            _pin_floats(site)
         results = fusion.emit(sites, self)
         self._made |= {traced(old): new for old, new in self.outputs(sites, results)}
         for use in place.uses:

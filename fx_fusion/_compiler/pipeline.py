@@ -24,6 +24,7 @@ from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import is_a_backward
 from fx_fusion.patterns.sites.scan import Scan
 
 log = logging.getLogger("fx_fusion")
@@ -79,6 +80,8 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
     if any(True for each in first for _ in each.find(scan)):  # most graphs have none
         outcomes += _rewrite_with(first, graph, settings, for_training=settings.training)
     outcomes += _rewrite_with([each for each in FUSIONS if each not in first], graph, settings)
+    if is_a_backward(graph):  # the forward has reported the sites that are computed again here
+        outcomes = [each for each in outcomes if each.call]
     log.info("%s", _summary([each.row for each in outcomes]))
     if settings.strict:
         _refuse_declined([each for each in outcomes if each.fusion.flag not in settings.off])

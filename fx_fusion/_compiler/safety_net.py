@@ -16,7 +16,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._compiler.report import place_of
-from fx_fusion._inductor import graphs
+from fx_fusion._inductor import graphs, tracing
 
 
 @dataclass
@@ -35,7 +35,7 @@ def first_ours(ours: Callable[[], Any], stock: Callable[[], Any]) -> Any:
     try:
         return ours()
     except Exception as error:
-        if attempt.suspect is None:
+        if attempt.suspect is None or tracing.is_a_restart(error):
             raise
         failure = f"{attempt.suspect}: {_described(error)}"
     finally:

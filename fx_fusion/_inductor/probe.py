@@ -29,6 +29,7 @@ class Call:
     has_gradients_on: bool
     arguments: dict[Node, Traced] = field(default_factory=dict)
     result: Traced | None = None
+    assumed: list[torch.SymFloat] = field(default_factory=list)  # traced as their present values
 
 
 @dataclass(frozen=True)

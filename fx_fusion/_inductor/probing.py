@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, statically_known_true
 from torch.utils._pytree import tree_map_only
 
 from fx_fusion._inductor.probe import (
@@ -81,14 +82,34 @@ def trace(graph: Graph) -> Probe | None:
     fake_mode: Any = torch._guards.TracingContext.get().fake_mode
     examples = [node.meta.get("example_value") for node in given]
     no_compiler: Any = None
+
+    def as_input(example: Any) -> Tensor:
+        fake = fake_mode.from_tensor(example)
+        if _holds_a_float(example):
+            fake.item_memo = example.item_memo
+        return fake
+
     with contextlib.suppress(_Done), torch.set_grad_enabled(torch.is_grad_enabled()):
         function = aot_function(run, no_compiler, decompositions=select_decomp_table())
-        function(*tree_map_only(Tensor, fake_mode.from_tensor, examples))
+        function(*tree_map_only(Tensor, as_input, examples))
     (recorder,) = recorders
     recorder.probe.input_storages.update(*map(storages_of, given))
     if recorder.doubt:
         log.debug("the graph is not fused for training: %s", recorder.doubt)
     return None if recorder.doubt else recorder.probe
+
+
+def _holds_a_float(x: Any) -> bool:
+    """Dynamo passes a Python float that may change, such as an `eps`, in a tensor."""
+    return _is_known_float(getattr(x, "item_memo", None))
+
+
+def _is_known_float(x: Any) -> bool:
+    return isinstance(x, torch.SymFloat) and x.node.has_hint()
+
+
+def _has_one_value_a_row(x: Tensor) -> bool:
+    return x.dim() > 0 and statically_known_true(x.shape[-1] == 1)
 
 
 def _all_nodes(module: GraphModule) -> list[Node]:
@@ -154,6 +175,10 @@ class _Recorder:
                 self.doubt = f"{call.node.name} is not what Dynamo traced"
         if call.node.op == "placeholder":
             self.probe.inputs[call.node] = found.node.meta["val"] if found else result
+
+    def assume(self, number: torch.SymFloat) -> float:
+        self._call.assumed.append(number)
+        return number.node.hint
 
     def barrier(self, x: Tensor) -> Tensor:
         """`x`, through a node that no site can contain."""
@@ -229,9 +254,19 @@ class _Interpreter(PropagateUnbackedSymInts):
         )
         return recorder.end(call, arguments, result, is_plain=is_plain)
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """A symbolic float that is added to one value a row may be an `eps`, which is a number."""
+        if target is operator.add and any(map(_has_one_value_a_row, tensors_in(args))):
+            args = [self._recorder.assume(x) if _is_known_float(x) else x for x in args]
+        return super().call_function(target, args, kwargs)
+
     def _run_checkpointed(self, node: Node) -> Any:
         """Its body is a graph of its own, so no site may reach into it or out of it."""
         (body, *inputs), _ = self.fetch_args_kwargs_from_env(node)
-        inputs = tree_map_only(FunctionalTensor, self._recorder.barrier, inputs)
+        inputs = tree_map_only(
+            FunctionalTensor,
+            lambda x: x if _holds_a_float(x.from_functional()) else self._recorder.barrier(x),
+            inputs,
+        )
         results = _Interpreter(body, self._recorder).run(*inputs)
         return tree_map_only(FunctionalTensor, self._recorder.barrier, results)

@@ -56,3 +56,8 @@ def noting_breaks(note: Callable[[CodeType, str, str], None]) -> Iterator[None]:
 def _cause(error: Exception) -> str:
     """Dynamo's own name for it, which its documentation lists."""
     return str(getattr(error, "gb_type", None) or error).strip().partition("\n")[0]
+
+
+def is_a_restart(error: Exception) -> bool:
+    """No failure: Dynamo is asked to trace again, as when a float turns out to be a constant."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)

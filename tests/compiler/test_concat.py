@@ -44,6 +44,26 @@ def test_a_concatenation_has_a_row_in_the_report():
         assert run_compiled(single_stream, *halves).ops == []
 
 
+@torch.library.custom_op("tests::gemm_4bit", mutates_args=())
+def gemm_4bit(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+gemm_4bit.register_fake(torch.matmul)
+
+
+def test_what_a_librarys_matmul_loses_has_a_row():
+    def model(q, x, weight, out):
+        v = torch.cat([heads(gemm_4bit(each, weight)) for each in (x, x.sin())], 1)
+        hidden = F.gelu(gemm_4bit(q, weight), approximate="tanh")
+        return gemm_4bit(torch.cat([attend(heads(q), heads(q), v), hidden], -1), out)
+
+    q, x = torch.randn(1, 16, WIDTH), torch.randn(1, 8, WIDTH)
+    rows = fx_fusion.explain(model, q, x, projection(), projection(parts=2).T).sites
+    assert sorted(row.kind for row in rows) == ["concat", "concat", "linear_gelu"]
+    assert all("quantised weights" in row.reason for row in rows)
+
+
 def test_linear_cat_keeps_its_dtype_under_autocast():
     parts, weight = [torch.randn(3, 8), torch.randn(3, 4)], torch.randn(12, 5)
     with torch.autocast("cpu", torch.bfloat16):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from blocks import WIDTH, Block, Stack, assert_close, block_inputs, modulate
-from harness import DEVICES, Compiled, everywhere, relative_error
+from harness import DEVICES, Compiled, everywhere, ops_called, relative_error
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 from torch.utils import checkpoint
@@ -97,6 +97,37 @@ def test_inference_is_not_probed(monkeypatch):
     with torch.no_grad():
         torch.compile(lambda: modulate(x, *table), backend=graphs)()
     assert graphs.forward == ["adaln"]
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_python_floats_that_are_inputs_of_the_graph(is_checkpointed):
+    def block(x, scale, eps, gain):
+        normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+        return (normed * (1 + scale) + scale).sin() * gain + eps
+
+    def model(x, scale, eps, gain):
+        return checkpoint.checkpoint(block, x, scale, eps, gain, use_reentrant=False)
+
+    graphs, run = Graphs(), model if is_checkpointed else block
+    compiled = torch.compile(run, backend=graphs, dynamic=True, fullgraph=True)
+    x, scale = (torch.randn(3, tokens, WIDTH, requires_grad=True) for tokens in (5, 1))
+    compiles = []
+    for eps, gain in ((0.25, 2.0), (0.25, 0.5), (4.0, 0.5)):
+        both = (partial(each, eps=eps, gain=gain) for each in (compiled, run))
+        assert_close(*(step(each, (x, scale)) for each in both))
+        compiles.append(len(graphs.kernels))
+    assert compiles == [1, 1, 2]  # only the site's own number is pinned
+
+
+@pytest.mark.slow
+def test_dynamos_restart_for_a_pinned_float_is_no_failure():
+    def model(x, scale, eps):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (1 + scale)
+
+    compiled = torch.compile(model, backend="fx_fusion", dynamic=True)
+    x, scale = (torch.randn(3, tokens, WIDTH, requires_grad=True) for tokens in (5, 1))
+    with everywhere():
+        assert ops_called(compiled, x, scale, 0.25) == ["adaln"]
 
 
 def test_token_counts_change_without_a_recompile():
