@@ -5,7 +5,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -178,7 +178,7 @@ class _Recorder:
 
     def assume(self, number: torch.SymFloat) -> float:
         self._call.assumed.append(number)
-        return number.node.hint
+        return cast(float, number.node.hint)
 
     def barrier(self, x: Tensor) -> Tensor:
         """`x`, through a node that no site can contain."""
