@@ -127,6 +127,7 @@ def test_dynamos_restart_for_a_pinned_float_is_no_failure():
     compiled = torch.compile(model, backend="fx_fusion", dynamic=True)
     x, scale = (torch.randn(3, tokens, WIDTH, requires_grad=True) for tokens in (5, 1))
     with everywhere():
+        assert_close(compiled(x, scale, 0.25), model(x, scale, 0.25))
         assert ops_called(compiled, x, scale, 0.25) == ["adaln"]
 
 
