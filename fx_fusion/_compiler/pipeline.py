@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion._compiler import devices, safety_net
+from fx_fusion._compiler import attention_gradients, devices, safety_net
 from fx_fusion._compiler.decide import decide, decide_for_training
 from fx_fusion._compiler.find import Findings, find, kept
 from fx_fusion._compiler.grafting import graft
@@ -117,6 +117,7 @@ def finish(graph: Graph, settings: Settings) -> None:
     for node in graph.nodes:
         if nodes.namespace(node) == "fx_fusion":
             lowering.teach_lowering(node.target)
+    attention_gradients.close_gaps(graph)
     if settings.inplace:
         go_in_place(graph, settings)
 
