@@ -8,6 +8,8 @@ namespace fx_fusion {
 
 template <class Tile, class Incoming, class Scale, class ScaleGradient, class ShiftGradient>
 struct ModulationBackward {
+  using Input = Incoming;
+
   ScaleGradient scale;
   ShiftGradient shift;
   typename Tile::template Fetched<Incoming> incoming;
@@ -36,6 +38,8 @@ struct ModulationBackward {
 // Of the addend Gate · Norm(X). X is read only for the norm, or for the gate's gradient.
 template <class Tile, class X, class XGradient, class Norm, class Gate, class GateGradient>
 struct BranchBackward {
+  using Input = X;
+
   Norm norm;
   GateGradient gate;
   typename Tile::template Fetched<X> x;
@@ -82,6 +86,8 @@ struct AdaLNBackward {
       (modulations.fetch(tile), ...);
       const auto passed = tile.template fetch_if_present<Passed>();
       if constexpr (kPresent<Branch>) branch.fetch(tile);
+      Run::template prefetch_next<Sum, Passed, typename Branch::Input,
+                                  typename Modulations::Input...>(tile);
 
       Tile gradient = tile;
       gradient.for_each_value([](float& g, int, int, int) { g = -0.f; });  // an addend that folds

@@ -23,6 +23,16 @@ struct Run {
       visit(tile);
     }
   }
+
+  // The sums leave registers for too few blocks to cover each other's barriers. So memory works on
+  // the next token meanwhile.
+  template <class... Sources, class Tile>
+  static __device__ __forceinline__ void prefetch_next(Tile tile) {
+    const u32 next = ++tile.origin.second;
+    if (next % kLength != 0 && next < u32(tile.origin.words[kAt])) {
+      (tile.template prefetch<Sources>(), ...);
+    }
+  }
 };
 
 // Stores a gradient for each token, or its sum for each run. Out is Absent if nobody asks for it.
@@ -54,6 +64,8 @@ struct Gradient {
 
 // Stands for a step that a site does not have.
 struct NoStep {
+  using Input = Absent;
+
   template <class Tile>
   __device__ __forceinline__ explicit NoStep(const Tile&) {}
   __device__ __forceinline__ void finish() {}

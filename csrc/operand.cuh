@@ -81,6 +81,10 @@ struct Operand {
     return packed;
   }
 
+  static __device__ __forceinline__ void prefetch(const Row& row, int column) {
+    prefetch_line(address(row) + column * step(row));
+  }
+
   template <int N, Role kRole>
   static __device__ __forceinline__ void store(const Row& row, int column, Packed<T, N> packed) {
     char* to = address(row) + column * step(row);

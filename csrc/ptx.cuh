@@ -117,6 +117,11 @@ __device__ __forceinline__ void load_once(const void* from, u32* words) {
                : "l"(from));
 }
 
+// Brings the memory at `from` into L2, and takes no register.
+__device__ __forceinline__ void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(from));
+}
+
 // Writes 8 or 16 bytes that L2 should evict first.
 template <int kBytes>
 __device__ __forceinline__ void store_once(void* to, const u32* words) {

@@ -137,6 +137,13 @@ struct Tile {
   }
 
   template <class Source>
+  __device__ __forceinline__ void prefetch() {
+    if constexpr (kPresent<Source>) {
+      for_each([&](int item, int chunk) { Source::prefetch(row(item), column(chunk)); });
+    }
+  }
+
+  template <class Source>
   __device__ __forceinline__ void assign(const Fetched<Source>& fetched) {
     for_each([&](int item, int chunk) {
       Source::unpack(values[item][chunk], fetched.at[item][chunk], row(item), column(chunk));

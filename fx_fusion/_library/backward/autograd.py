@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic
@@ -29,7 +30,9 @@ from fx_fusion._library.family import LIBRARY, OPS, F
 from fx_fusion._torch import below_autograd
 
 # Each run writes a float32 row for each sum. Longer runs write less, but leave a GPU fewer blocks.
-_RUN = 16
+_RUNS = (4, 8, 16, 32)
+_FEWEST_RUNS = 256
+_SYMBOLIC_RUN = 16
 
 
 @dataclass(eq=False)
@@ -43,9 +46,12 @@ class Variable:
     gradient: Tensor | None = None
 
     def add(self, gradient: Tensor) -> None:
-        if self.is_wanted:
-            gradient = gradient.sum_to_size(self.shape)
-            self.gradient = gradient if self.gradient is None else self.gradient + gradient
+        if not self.is_wanted:
+            return
+        # Inductor would make a pass of a sum over dimensions of one.
+        is_whole = _same(self.shape, gradient.shape)
+        gradient = gradient.reshape(self.shape) if is_whole else gradient.sum_to_size(self.shape)
+        self.gradient = gradient if self.gradient is None else self.gradient + gradient
 
 
 class Requests:
@@ -216,11 +222,21 @@ def _by_kernel(
     )
     if not pieces:
         return
-    run = _RUN if any(each.summed for each in gradients_of(pieces)) else 1
+    is_summed = any(each.summed for each in gradients_of(pieces))
+    run = _run_for(pieces, family.join_dim) if is_summed else 1
     arguments = codec.arguments(_with_tensors(family.form_type(pieces, run)))
     results = getattr(torch.ops.fx_fusion, family.name)(*arguments)
     for receive, result in zip(ask.receivers, results, strict=True):
         receive(result)
+
+
+def _run_for(pieces: Sequence[Any], token_dim: int) -> int:
+    """The longest that leaves enough runs. A symbolic size gets no guard."""
+    shapes = [next(tensors_of(piece, Role.INPUT)).shape for piece in pieces]
+    counts = [math.prod(shape[: token_dim + 1]) for shape in shapes]
+    if not all(isinstance(count, int) for count in counts):
+        return _SYMBOLIC_RUN
+    return max((run for run in _RUNS if run * _FEWEST_RUNS <= max(counts)), default=_RUNS[0])
 
 
 def _by_reference(

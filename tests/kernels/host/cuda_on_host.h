@@ -100,6 +100,9 @@ inline void load_now(const void* from, u32* words) {
 
 inline void load_once(const void* from, u32* words) { load_now(from, words); }
 
+// Reads, so that the sanitizer checks the address.
+inline void prefetch_line(const void* from) { (void)*static_cast<const volatile char*>(from); }
+
 template <int kBytes>
 inline void store_once(void* to, const u32* words) {
   if constexpr (kBytes == 8) {
