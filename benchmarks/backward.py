@@ -38,6 +38,7 @@ def steps(name: str, settings: Settings) -> Steps:
                 lambda fn: backward(fn)(), site.fn, variant, device
             )
     yield None
+    yield None  # for the profiler
 
     runs = variants.warmed_up({each: backward(fn) for each, fn in compiled.items()}, rows)
     timers = {variant: partial(_gpu_us, run, device) for variant, run in runs.items()}
@@ -60,6 +61,8 @@ def _backward(
 
     def leaf(x: Tensor) -> Tensor:
         is_wanted = x.shape == inputs[0].shape or (is_learned and x.dtype == torch.bfloat16)
+        # In torch 2.11, stock Inductor fails on the gradient of a [1, 1, width] tensor.
+        x = x.flatten() if x.shape[:-1] == (1, 1) else x
         return x.detach().to(dtype or x.dtype).requires_grad_(is_wanted)
 
     leaves = list(map(leaf, inputs))

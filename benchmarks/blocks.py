@@ -98,7 +98,6 @@ def steps(name: str, settings: Settings) -> Steps:
     for variant in settings.pick(("inductor", "ours"), others):
         with variants.attempt(rows, variant):
             runs[variant] = partial(step, variants.build_for(step, block, variant, device))
-    measure.kernels(partial(torch.ones, 1, device=device), device)  # the profiler is slow to start
     yield None
 
     runs = variants.warmed_up(runs, rows)
@@ -109,6 +108,8 @@ def steps(name: str, settings: Settings) -> Steps:
     totals = measure.interleaved(
         runs, device, 3 if is_slow else TURNS, 2 * max(host.values(), default=0)
     )
+    yield None
+
     count = 1 if is_slow else ROUNDS
     rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(count)]
     results = {}

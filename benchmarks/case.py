@@ -6,8 +6,9 @@ from typing import Any
 
 Row = dict[str, Any]
 
-# A case is a generator of two steps. The first builds and compiles, beside other cases, and yields
-# None. The second has the machine to itself, times, and yields a row for each variant.
+# A case is a generator of steps. The first builds and compiles, beside other cases. The later ones
+# have the machine to themselves, and the last yields a row for each variant, the others None.
+# Launches are slower once the profiler has been on, so it is started after the second step.
 Steps = Iterator[dict[str, Row] | None]
 
 

@@ -9,15 +9,26 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection, wait
 
 import torch
 
+from benchmarks import measure
 from benchmarks.case import Case, Row, Settings, Steps
 
 WAVE_SECONDS = 120  # then what is ready gets timed, so that a long run has results early
 
 Result = tuple[Case, dict[str, Row] | str]  # rows, or what went wrong
+
+
+def _start_profiler(name: str, settings: Settings) -> Steps:
+    """That takes seconds, which all workers spend side by side."""
+    measure.kernels(partial(torch.ones, 1, device=settings.device), settings.device)
+    yield {}
+
+
+_PROFILER = Case("", "", _start_profiler)
 
 
 def _serve(pipe: Connection, settings: Settings) -> None:
@@ -81,19 +92,37 @@ def run(cases: Sequence[Case], settings: Settings, jobs: int, timeout: float) ->
     workers: list[_Worker] = []
     try:
         while todo:
-            workers = [worker for worker in workers if worker.process.is_alive()]
-            workers += [_Worker(settings) for _ in range(min(jobs, len(todo)) - len(workers))]
+            workers = [_Worker(settings) for _ in range(min(jobs, len(todo)))]
             yield from _compile(workers, todo, timeout)
+            while any(worker.ready for worker in workers):
+                for worker in workers:
+                    yield from _time(worker, todo, timeout)
+                going_on = [worker for worker in workers if worker.ready]
+                for worker in going_on:
+                    worker.start(_PROFILER)
+                for worker in going_on:
+                    worker.finish(timeout)
             for worker in workers:
-                while worker.ready and worker.process.is_alive():
-                    worker.start(worker.ready.pop(0))
-                    yield worker.case, worker.finish(timeout) or {}
-                    if worker.case.own_process:
-                        worker.stop()
-                todo.extend(worker.ready)  # compiled by a worker that another case brought down
+                worker.stop()
     finally:
         for worker in workers:
             worker.stop()
+
+
+def _time(worker: _Worker, todo: deque[Case], timeout: float) -> Iterator[Result]:
+    """Runs the next step of each of the worker's cases."""
+    cases, worker.ready = worker.ready, []
+    for case in cases:
+        if not worker.process.is_alive():  # another case brought it down
+            todo.append(case)
+            continue
+        worker.start(case)
+        if (reply := worker.finish(timeout)) is None:
+            worker.ready.append(case)
+        else:
+            yield case, reply
+            if case.own_process:
+                worker.stop()
 
 
 def _compile(workers: list[_Worker], todo: deque[Case], timeout: float) -> Iterator[Result]:

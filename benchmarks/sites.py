@@ -90,6 +90,7 @@ def steps(name: str, settings: Settings) -> Steps:
     rows: dict[str, Row] = {}
     compiled = _compile(site, settings.pick(usual, others), settings.device, rows)
     yield None  # holding no tensors, as many cases wait at once
+    yield None  # for the profiler
     _time(site, compiled, settings.device, rows)
     yield rows
 
@@ -106,7 +107,6 @@ def _compile(
             else:
                 fn = variants.build(site.fn, name, device, *inputs)
             compiled[name] = fn
-    measure.kernels(inputs[0].neg, device)  # the profiler is slow to start: not on everyone's time
     return compiled
 
 
