@@ -12,7 +12,7 @@ from benchmarks import measure, training, uses, variants, workloads
 from benchmarks.case import Row, Settings, Steps
 from benchmarks.cuda_graphs import BlockGraphs
 
-ROUNDS = 7
+FEWEST_ROUNDS, LEAST_SECONDS = 7, 2  # for each variant. A short step varies with the host
 MODELS = {
     "flux": workloads.FLUX,
     "qwen_image": workloads.QWEN_IMAGE,
@@ -99,7 +99,9 @@ def _time(name: str, settings: Settings, folder: Path, rows: dict[str, Row]) -> 
                 step()  # captures, so that the values below are those of a replay
             row["from_eager"] = measure.error(step(), want)
             timers[variant] = partial(measure.seconds, step, device)
-    for variant, seconds in measure.medians(timers, ROUNDS).items():
+    once = max((timer() for timer in timers.values()), default=LEAST_SECONDS)
+    rounds = 1 if settings.tiny else max(FEWEST_ROUNDS, round(LEAST_SECONDS / once))
+    for variant, seconds in measure.medians(timers, rounds).items():
         rows[variant]["step_ms"] = 1e3 * seconds
 
 
