@@ -157,7 +157,7 @@ class Plan:
 
         if not any(all(output.shape) for parts in self.outputs for output in parts):
             return lambda pointers: None
-        return Launcher(self.launch(), self.device.index)
+        return Launcher(self.launch(), self.device.index).submit
 
     @functools.cached_property
     def _neighbours(self) -> list[tuple[int, int, int, int]]:
@@ -203,11 +203,13 @@ class Op:
         return plan, pointers
 
     def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        from fx_fusion._runtime.driver import on_device
+
         plan, pointers = self.plan(inputs, operands, form)
         device = plan.device.index
         fresh = [empty_on_gpu(each.shape, each.strides, each.dtype, device) for each in plan.fresh]
         pointers += map(Tensor.data_ptr, fresh)
-        plan.launcher(pointers)
+        on_device(device, plan.launcher, pointers)
         return fresh if self._returns else None
 
     def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
