@@ -85,13 +85,13 @@ def _has_effect(node: Node) -> bool:
 
 def _tidy(build: Builder, made: list[Node]) -> None:
     """Erases what the sites replaced, and the concatenations of what one op has joined."""
-    needed = nodes.needed(build.graph, {})
     # A question about its size would keep a replaced node, and all before it, in the graph.
     queries = build.graph.find_nodes(op="call_function", target=aten.sym_size.int)
+    needed = nodes.needed(build.graph, {}) if queries else set()
     for query in queries:
         if query.args[0] not in needed and example_size(as_size(query)):
             build.answer(query)
-    build.graph.eliminate_dead_code(nodes.stays)
+    build.graph.eliminate_dead_code(lambda node: bool(node.users) or nodes.stays(node))
     views = nodes.ancestors(made, lambda node: filter(nodes.is_view, node.users))
     for cat in sorted({user for view in views for user in view.users}):
         if source := rejoined(cat):

@@ -19,10 +19,10 @@ from fx_fusion.patterns.graph.sizes import Size, as_size, at_most, product, reme
 
 
 def sign_of(element: Element) -> int:
-    node = element.node
-    if op(node) is aten._conj:
+    node, target = element.node, op(element.node)
+    if target is aten._conj:
         return -1 if element.index.offset % 2 else 1
-    return -1 if op(node) is aten.neg or (op(node) is aten.mul and node.args[1] == -1) else 1
+    return -1 if target is aten.neg or (target is aten.mul and node.args[1] == -1) else 1
 
 
 def _source(node: Node) -> Node:

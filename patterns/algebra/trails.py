@@ -85,19 +85,22 @@ def follow(
     and a rounding to bfloat16. For `c < 8` the trail would end at the cat, with a `Cut` at 4.
     """
     steps = [start if isinstance(start, Step) else Step(start)]
-    while (rule := RULES.get(op((last := steps[-1]).node))) and len(steps) <= nodes.HORIZON:
-        if (last.node in stops and last.node is not past) or nodes.is_in_a_series(last.node):
+    node = start.node
+    while (rule := RULES.get(op(node))) and len(steps) <= nodes.HORIZON:
+        if (node in stops and node is not past) or nodes.is_in_a_series(node):
             break
+        last = steps[-1]
         try:
             element, rounded = rule(last.element), last.rounded
         except Unproved as obstacle:
             return Trail(tuple(steps), obstacle)
-        if nodes.dtype(element.node) != (dtype := nodes.dtype(last.node)):
-            if not (nodes.is_float(last.node) and nodes.is_float(element.node)):
+        if nodes.dtype(element.node) != (dtype := nodes.dtype(node)):
+            if not (nodes.is_float(node) and nodes.is_float(element.node)):
                 break
             if not nodes.covers(dtype, nodes.dtype(element.node)):
                 rounded |= {dtype}
         steps.append(Step(element, last.sign * sign_of(last.element), rounded))
+        node = element.node
     return Trail(tuple(steps))
 
 

@@ -74,7 +74,7 @@ def is_float(node: object) -> bool:
     """Real or complex. Two packed 4-bit floats are no one number."""
     if not (isinstance(node, Node) and is_tensor(node)):
         return False
-    return dtype(node).is_floating_point and dtype(node) != torch.float4_e2m1fn_x2
+    return (kind := dtype(node)).is_floating_point and kind != torch.float4_e2m1fn_x2
 
 
 def is_real(node: object) -> bool:
@@ -226,11 +226,16 @@ def ancestors(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -
 
 def needed(graph: Graph, instead: Mapping[Node, Iterable[Node]]) -> set[Node]:
     """The nodes whose values matter, if those in `instead` had these inputs."""
+    found: set[Node] = set()
 
     def inputs(node: Node) -> Iterable[Node]:
-        return instead.get(node, node.all_input_nodes if reads_values(node) else ())
+        given = instead.get(node, node.all_input_nodes if reads_values(node) else ())
+        return [each for each in given if each not in found]
 
-    return set(ancestors([n for n in graph.nodes if n.op != "placeholder" and stays(n)], inputs))
+    for node in reversed(graph.nodes):  # from the end, as `stays` is slow and then seldom asked
+        if node not in found and node.op != "placeholder" and stays(node):
+            found.update(ancestors([node], inputs))
+    return found
 
 
 def stays(node: Node) -> bool:
