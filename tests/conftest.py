@@ -1,6 +1,7 @@
 """Skips what cannot run here, and keeps each run and each test apart from the others."""
 
 import copy
+import gc
 import logging
 import os
 import shutil
@@ -24,6 +25,7 @@ def pytest_configure(config):
     os.environ["PYTHONWARNINGS"] = "error:fx_fusion failed"  # for the processes that tests start
     # Inductor's scalar C++ builds in half the time, and spares each process a probe of the CPU.
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+    os.environ["SYMPY_CACHE_SIZE"] = "100000"  # for workers. Symbolic tracing outgrows the default
     if not torch.cuda.is_available():
         # The pool of compile workers only serves Triton, and can take minutes to shut down.
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
@@ -39,6 +41,27 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         elif item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def _roomy_stack(request, monkeypatch):
+    """CPython maps and unmaps its stack in 16 kB chunks, which deep tracing crosses all the time.
+
+    A huge frame gets a chunk of twice its size, and later frames fit in the rest.
+    """
+    test = request.node.obj
+
+    def call(**arguments):
+        return test(**arguments)
+
+    call.__code__ = call.__code__.replace(co_stacksize=2**17)
+    monkeypatch.setattr(request.node, "obj", call)
 
 
 @pytest.fixture(autouse=True)

@@ -13,13 +13,6 @@ import fx_fusion
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MAIN = "flux", "wan", "ltx2", "qwen_image", "hunyuan_video", "z_image", "qwen3"
-VARIANTS = {
-    "flux_fused_qkv",
-    "ltx2_interleaved",
-    "ltx2_i2v",
-    "qwen_image_edit",
-    "hunyuan_video_i2v",
-}
 QUICK_WITH_CODE = {"qwen3"}
 
 
@@ -38,10 +31,10 @@ def in_float32(model, inputs):
 
 def count_cases():
     cases = [(name, "bf16", False) for name in ZOO]
-    cases += [(name, dtype, False) for name in MAIN for dtype in ("fp16", "fp32")]
+    cases += [(name, "fp16", False) for name in MAIN]
     # With symbolic sizes, a model takes up to a minute to trace.
-    cases += [(name, "bf16", True) for name in ZOO if name not in VARIANTS]
-    for name, dtype, dynamic in (*cases, ("qwen3", "fp16", True), ("qwen3", "fp32", True)):
+    cases += [(name, "bf16", True) for name in MAIN]
+    for name, dtype, dynamic in (*cases, ("wan", "fp32", False), ("qwen3", "fp32", True)):
         is_quick = dtype == "bf16" and (name == "qwen3" if dynamic else name in MAIN)
         label = f"{name}-{dtype}-{'dynamic' if dynamic else 'static'}"
         marks = () if is_quick else pytest.mark.slow

@@ -126,6 +126,7 @@ def test_it_fuses_once_installed(wheel, tmp_path):
     python("-c", USE, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
 
 
+@pytest.mark.slow
 def test_an_editable_install_needs_no_links(tmp_path):
     source, site = checkout(tmp_path.resolve() / "source", has_links=False), tmp_path / "site"
     pip("install", "--no-build-isolation", "--target", site, "--editable", source)

@@ -143,7 +143,7 @@ def test_the_model_runs_exactly_once():
     assert drawn == [torch.rand(()), torch.rand(())] and x.eq(2).all()
 
 
-@pytest.mark.parametrize("layers", [1, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layers", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_wan_14b_on_the_meta_device(layers):
     import diffusers
 

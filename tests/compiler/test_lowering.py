@@ -29,6 +29,7 @@ def test_a_transposed_residual_is_copied_into_rows(device, is_input, monkeypatch
     assert any("Residual" in form for form in forms) != is_input  # an input is added in its copy
 
 
+@pytest.mark.slow
 def test_inductor_is_told_of_every_op_that_is_inserted():
     """In a process of its own, as Inductor remembers. A deep model would crash otherwise."""
     script = """

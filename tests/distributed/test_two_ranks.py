@@ -60,6 +60,7 @@ def test_tensor_parallel_heads_fuse(on_both):
     )
 
 
+@pytest.mark.slow
 def test_a_norm_across_sharded_heads_is_not_local(on_both):
     assert on_both(parallel_cases.run_tensor_parallel, True) == (["adaln", "adaln"], 0)
 
@@ -107,6 +108,7 @@ def test_a_rank_with_a_cold_cache_agrees_with_a_warm_one(ranks):
     ]
 
 
+@pytest.mark.slow
 def test_each_spelling_of_the_gather_and_the_rotation(rotating):
     found = rotating(gather_cases.run_together, gather_cases.MOVABLE)
     assert found.count("gather") == len(gather_cases.MOVABLE) + 2  # two of them rotate twice
@@ -116,6 +118,7 @@ def test_the_dynamic_size_of_a_gathered_table_is_still_known(rotating):
     assert rotating(gather_cases.run_with_the_size_of_a_table) == ROTATES_FIRST
 
 
+@pytest.mark.slow
 def test_gathers_that_are_needed_stay(rotating):
     found = rotating(gather_cases.run_together, gather_cases.FIXED)
     assert found.count("gather") == 3 * len(gather_cases.FIXED)

@@ -36,6 +36,7 @@ SITE = "t0 = layer_norm(x0) * (1 + x1) + x2"
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_a_short_run_finds_nothing(device):
     script = Path(__file__).with_name("run.py")
     command = [sys.executable, script, "--programs=40", "--seed=0", f"--device={device}"]

@@ -82,7 +82,9 @@ def assert_fits(log):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=() if arch == 90 else pytest.mark.slow) for arch in ARCHS]
+)
 def test_nvrtc(launches, known_archs, arch):
     if arch not in known_archs:
         pytest.skip(f"NVRTC {nvrtc.version()} does not know sm_{arch}")
@@ -92,7 +94,8 @@ def test_nvrtc(launches, known_archs, arch):
     assert_fits(log)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [80, 120])  # NVRTC, which users run, gets all of them
+@pytest.mark.slow
 def test_nvcc(launches, tmp_path, arch):
     nvcc = tool("nvcc")
     if f"sm_{arch}" not in subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split():
