@@ -129,5 +129,8 @@ def steps(name: str, settings: Settings) -> Steps:
     for variant, own in errors.items():
         rows[variant]["error"] = own.max().item()
         if "inductor" in errors:
-            rows[variant]["error_ratio"] = (own / errors["inductor"]).max().item()
+            ratios = own / errors["inductor"]
+            rows[variant]["error_ratio"] = ratios.max().item()
+            if isinstance(want, training.Trained):
+                rows[variant]["gradient_ratio"] = ratios[len(want.results) :].max().item()
     yield rows

@@ -28,6 +28,7 @@ COLUMNS = {
     "peak_mib": ("Peak MiB", ".1f"),
     "error": ("Error", ".2e"),
     "error_ratio": ("Worst error ÷ Inductor's", ".2f"),
+    "gradient_ratio": ("The same of gradients", ".2f"),
     "from_eager": ("From eager", ".2e"),
     "cold_s": ("Cold compile s", ".1f"),
     "warm_s": ("Warm compile s", ".1f"),

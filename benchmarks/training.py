@@ -1,7 +1,7 @@
 """One forward and backward of a block, or one step of a model with its optimiser."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 Step = Callable[[Callable[..., Any]], Any]  # runs a block, compiled or not, once
 
 
+class Trained(NamedTuple):
+    results: list[Tensor]
+    gradients: list[Tensor]
+
+
 def block_step(
     block: nn.Module, args: Any, kwargs: Any, cast: Callable[[Any], Any], *, is_full: bool
 ) -> Step:
     """The streams need gradients, and in full training the conditioning does too.
 
-    The step runs on the `cast` arguments, and returns the results and then the gradients.
+    The step runs on the `cast` arguments.
     """
     outputs = tree_leaves(block(*cast(args), **cast(kwargs)))
     streams = {each.shape for each in outputs}
@@ -34,10 +39,10 @@ def block_step(
     seeds = [torch.randn_like(each, dtype=torch.bfloat16).to(each.dtype) for each in outputs]
 
     @torch.enable_grad()
-    def step(run: Callable[..., Any]) -> list[Tensor]:
+    def step(run: Callable[..., Any]) -> Trained:
         results = tree_leaves(run(*args, **kwargs))
         gradients = torch.autograd.grad(results, wanted, seeds, allow_unused=True)
-        return [each.detach() for each in (*results, *gradients) if each is not None]
+        return Trained([x.detach() for x in results], [x for x in gradients if x is not None])
 
     return step
 

@@ -48,16 +48,31 @@ struct BranchBackward {
 
   __device__ __forceinline__ void fetch(Tile& tile) { x = tile.template fetch_if_present<X>(); }
 
-  __device__ __forceinline__ void backward(Tile gradient) {
-    if constexpr (kPresent<X>) {
-      Tile gated = gradient;
-      gated.assign(x);
-      if constexpr (kPresent<Norm>) {
-        norm.forward(gated);
-        gated = norm.result();
-      }
-      gate.take_product(gradient, gated);
+  // Precedes `addend` and `backward`.
+  __device__ __forceinline__ void forward(Tile tile) {
+    if constexpr (kPresent<Norm>) {
+      tile.assign(x);
+      norm.forward(tile);
     }
+  }
+
+  __device__ __forceinline__ Tile ungated(Tile tile) const {
+    if constexpr (kPresent<Norm>) {
+      return norm.result();
+    } else {
+      tile.assign(x);
+      return tile;
+    }
+  }
+
+  __device__ __forceinline__ Tile addend(const Tile& token) const {
+    Tile tile = ungated(token);
+    tile.template affine<Gate>();
+    return tile;
+  }
+
+  __device__ __forceinline__ void backward(Tile gradient) {
+    if constexpr (kPresent<X>) gate.take_product(gradient, ungated(gradient));
     gradient.template affine<Gate>();
     if constexpr (kPresent<Norm>) norm.backward(gradient);
     XGradient(gradient).take(gradient);
@@ -69,9 +84,10 @@ struct BranchBackward {
   }
 };
 
-// Sum is what the norm read. Passed is the gradient that the sum's other readers gave it.
-template <class Tile, class Run, class Sum, class Passed, class SumGradient, class Norm,
-          class Branch, class... Modulations>
+// Sum is what the norm read, or with kAddsBranch that less the branch. Passed is the gradient that
+// the sum's other readers gave it.
+template <class Tile, class Run, class Sum, class Passed, bool kAddsBranch, class SumGradient,
+          class Norm, class Branch, class... Modulations>
 struct AdaLNBackward {
   static __device__ __forceinline__ void run(const i64* words, u32 block) {
     Tile::take_turn();
@@ -93,6 +109,10 @@ struct AdaLNBackward {
       gradient.for_each_value([](float& g, int, int, int) { g = -0.f; });  // an addend that folds
       if constexpr (kPresent<Norm>) {
         tile.assign(sum);
+        if constexpr (kAddsBranch) {
+          branch.forward(tile);
+          tile.add(branch.addend(tile));
+        }
         norm.forward(tile);
         const Tile normed = norm.result();
         (gradient.add(modulations.backward(normed)), ...);
@@ -103,7 +123,10 @@ struct AdaLNBackward {
         gradient.add(tile);
       }
       SumGradient(run).take(gradient);
-      if constexpr (kPresent<Branch>) branch.backward(gradient);
+      if constexpr (kPresent<Branch>) {
+        if constexpr (!kAddsBranch) branch.forward(tile);
+        branch.backward(gradient);
+      }
     });
     norm.finish();
     branch.finish();

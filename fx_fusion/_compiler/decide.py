@@ -29,7 +29,7 @@ def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
     stored = {node for _, each in found for node in each.replaced}
     cores = {node for _, site in kept(found) for node in site.core}
     context = Context(stored, cores, absorbed)
-    rigid, has_streams = rigid_nodes(graph), _has_streams(graph)
+    rigid, for_all = rigid_nodes(graph), why_nothing(graph)
     first_write = next(filter(nodes.writes, graph.nodes), graph.output_node())
 
     def why_not(fusion: Fusion[Any], site: Site[Any]) -> str | None:
@@ -37,10 +37,8 @@ def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
             return reason
         if fusion.flag in settings.off:
             return f"fx_fusion.config.{fusion.flag} is off"
-        if graphs.config.emulate_precision_casts:
-            return "emulate_precision_casts asks for roundings that the kernels skip"
-        if has_streams:
-            return "the graph runs on several streams, and a fused op runs on one"
+        if for_all:
+            return for_all
         if any(each.node in rigid and not each.keeps_strides for each in site.outputs):
             return "its result would have other strides, and a reader may depend on them"
         if first_write < max(site.replaced):
@@ -82,8 +80,13 @@ def why_slower(fusion: Fusion[Any], site: Site[Any], context: Context) -> str | 
     return fusion.why_slower(site, context)
 
 
-def _has_streams(graph: Graph) -> bool:
-    return len({(node.meta.get("custom") or {}).get("stream") or 0 for node in graph.nodes}) > 1
+def why_nothing(graph: Graph) -> str | None:
+    """Why no part of the graph may be changed."""
+    if graphs.config.emulate_precision_casts:
+        return "emulate_precision_casts asks for roundings that the kernels skip"
+    if len({(node.meta.get("custom") or {}).get("stream") or 0 for node in graph.nodes}) > 1:
+        return "the graph runs on several streams, and a fused op runs on one"
+    return None
 
 
 def _without_shared_work(graph: Graph, found: Findings) -> Findings:

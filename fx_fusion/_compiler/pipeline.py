@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fx_fusion._compiler import attention_gradients, devices, safety_net
-from fx_fusion._compiler.decide import decide, decide_for_training
+from fx_fusion._compiler.decide import decide, decide_for_training, why_nothing
 from fx_fusion._compiler.find import Findings, find, kept
 from fx_fusion._compiler.grafting import graft
 from fx_fusion._compiler.inplace import go_in_place
@@ -20,7 +20,7 @@ from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings
 from fx_fusion._fusions import FUSIONS
 from fx_fusion._fusions.fusion import Fusion
-from fx_fusion._inductor import lowering, probing
+from fx_fusion._inductor import lowering, probing, tracing
 from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
@@ -75,6 +75,7 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
         devices.warn_if_unable(tensors, settings)
         return []
     rotate_shards(graph, settings)
+    _refine(graph, settings)
     first = [each for each in FUSIONS if each.goes_first]
     scan, outcomes = Scan(graph, for_training=settings.training), []
     if any(True for each in first for _ in each.find(scan)):  # most graphs have none
@@ -86,6 +87,13 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
     if settings.strict:
         _refuse_declined([each for each in outcomes if each.fusion.flag not in settings.off])
     return outcomes
+
+
+def _refine(graph: Graph, settings: Settings) -> None:
+    is_half = settings.training and (tracing.has_a_backward(graph) or is_a_backward(graph))
+    for fusion in FUSIONS if is_half and not why_nothing(graph) else ():
+        if fusion.flag not in settings.off:
+            fusion.refine(graph)
 
 
 def _rewrite_with(

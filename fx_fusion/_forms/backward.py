@@ -73,7 +73,7 @@ class BranchBackward(Form, Generic[T]):
 
 @dataclass(frozen=True)
 class RowsBackward(Form, Generic[T]):
-    """The backward of `Rows`, whose norm read `total`.
+    """The backward of `Rows`, whose norm read `total`, or with `adds_branch` that plus the branch.
 
     `passed` is the gradient that reached `total` as a result. `total_gradient` adds what comes
     through the norm, and so is also the gradient of the residual's base.
@@ -85,6 +85,7 @@ class RowsBackward(Form, Generic[T]):
     norm: NormBackward[T] | None = None
     passed: Input[T | None] = None
     branch: BranchBackward[T] | None = None
+    adds_branch: bool = False
 
 
 @dataclass(frozen=True)

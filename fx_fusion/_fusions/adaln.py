@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fx_fusion._forms import AdaLN
+from fx_fusion._fusions import adaln_training
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context
 from fx_fusion._fusions.kernel import FED_BY_ELEMENTWISE, KernelFusion, stores_its_inputs
@@ -42,6 +43,11 @@ class AdaLNFusion(KernelFusion[AdaLN[View]]):
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
         return self.call(sites[0].form, build)
+
+    def refine(self, graph: Graph) -> None:
+        adaln_training.add_sums_again(graph)
+        adaln_training.absorb_gradient_sums(graph)
+        adaln_training.widen_gradients(graph)
 
     def rows(self, view: View, build: Builder) -> Node:
         if _has_pending_bias(source := build.current(view.node)):

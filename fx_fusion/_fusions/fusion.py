@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fx_fusion._fusions.builder import Builder
 from fx_fusion.patterns.graph.sizes import Size
@@ -43,6 +43,9 @@ class Fusion(abc.ABC, Generic[F]):
 
     def offer(self, scan: Scan) -> None:
         """Puts in `scan` what the other fusions may take on. Not called if the flag is off."""
+
+    def refine(self, graph: Graph) -> None:
+        """Improves its differentiable ops in one half of a training graph."""
 
     def why_not(self, site: Site[F]) -> str | None:
         """Why its op cannot compute the site."""

@@ -30,6 +30,11 @@ ALL_BUT_TABLES = (Role.INPUT, Role.STREAM, Role.TERM)
 ACTIVATIONS = (Role.INPUT, Role.STREAM)  # as with a LoRA
 
 
+def is_saved(result):
+    saved = result.grad_fn.saved_tensors if result.grad_fn else ()
+    return any(each is not None and each.is_set_to(result) for each in saved)
+
+
 def exact_results(form, got):
     if isinstance(form, NormRope):
         return [cat([heads_of(piece) for piece in each.pieces], 1).value for each in form.results]
@@ -38,7 +43,7 @@ def exact_results(form, got):
         [p.x.shape[-2] for p in form.pieces],
     )
     results = [total] if form.residual_dtype else []
-    if form.residual_dtype:  # the norm reads the sum as it was stored
+    if form.residual_dtype and is_saved(got[0]):  # then the backward reads it with its rounding
         total = total + (got[0].cpu() - total).detach()
     for index in range(len(form.dtypes)):
         parts = []
@@ -196,6 +201,7 @@ case("gated_without_tokens")(partial(gated, tokens=0))
 
 
 @case(lay="odd_rows")
+@case("sandwich_with_a_lora", roles=ACTIVATIONS)
 def sandwich(new, width=776):
     inner = Norm("rms", EPS, of(new(width)))
     residual = Residual(new(1, 17, width), (of(new(1, 1, width), tanh=True),), inner)
@@ -230,6 +236,20 @@ def joined_rows_with_a_broadcast_base(new):
             new(2, n, 40), Norm("rms", EPS), (modulation(new, 2, 1, 40),), Residual(new(*base, 40))
         )
         for n, base in ((2, (2, 2)), (5, (5,)))
+    )
+    return AdaLN(pieces, (bfloat16,), bfloat16)
+
+
+@case()
+def joined_rows_with_gates(new):
+    pieces = tuple(
+        Rows(
+            new(2, n, 40),
+            Norm("rms", EPS),
+            (modulation(new, 2, 1, 40),),
+            Residual(new(2, n, 40, lay=lay), (of(new(2, 1, 40)),)),
+        )
+        for n, lay in ((2, "dense"), (5, "ringed"))
     )
     return AdaLN(pieces, (bfloat16,), bfloat16)
 

@@ -63,11 +63,12 @@ def test_codes_have_no_gradient():
 
 
 @pytest.mark.parametrize("is_gate_learned", [False, True])
-def test_the_branch_is_saved_only_for_the_gradient_of_its_gate(is_gate_learned):
+def test_a_learned_gate_saves_the_branch_in_place_of_the_sum(is_gate_learned):
     x, gate = learned(3, 16), torch.randn(16, requires_grad=is_gate_learned)
     branch = x + 1
-    memory = weakref.ref(branch.untyped_storage())
-    results = ops.adaln(branch, residual=x, gate=gate)
-    del branch
+    total, out = ops.adaln(branch, residual=x, gate=gate)
+    memory = [weakref.ref(each.untyped_storage()) for each in (branch, total)]
+    del branch, total
     gc.collect()
-    assert results[1].requires_grad and (memory() is not None) == is_gate_learned
+    assert out.requires_grad
+    assert [each() is not None for each in memory] == [is_gate_learned, not is_gate_learned]

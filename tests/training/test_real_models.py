@@ -92,6 +92,8 @@ def error_ratios(name, adapters, device, draws=16):
         inputs = tree_map_only(
             torch.Tensor, lambda x: torch.randn_like(x) if x.dtype == torch.bfloat16 else x, inputs
         )
+        if "input_ids" in inputs:
+            inputs["input_ids"] = torch.randint_like(inputs["input_ids"], model.config.vocab_size)
         wide = tree_map_only(
             torch.Tensor, lambda x: x.double() if x.dtype == torch.bfloat16 else x, inputs
         )

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from fx_fusion._compiler import passes
 from fx_fusion._config import current_settings
+from fx_fusion._forms import codec
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Graphs:
 
     forward: list = field(default_factory=list)  # our ops in it
     backward: list = field(default_factory=list)
+    calls: list = field(default_factory=list)  # the nodes of both
     count: int = 0
 
     def __call__(self, module, inputs):
@@ -36,9 +38,9 @@ class Graphs:
                 mode = compile_fx.fake_tensor_prop(graph, inputs)
                 with V.set_fake_mode(mode):
                     hooks[passes.PRE](graph.graph)
-            names = (str(node.target).split(".") for node in graph.graph.nodes)
-            ours = [name[1] for name in names if name[0] == "fx_fusion" and name[1:]]
-            (self.backward if is_backward else self.forward).extend(ours)
+            ours = [node for node in graph.graph.nodes if str(node.target).startswith("fx_fusion.")]
+            self.calls += ours
+            (self.backward if is_backward else self.forward).extend(map(_name, ours))
             graph.recompile()
             return make_boxed_func(graph.forward)
 
@@ -51,6 +53,14 @@ class Graphs:
     @property
     def kernels(self):
         return [each for each in self.backward if each.endswith("_backward")]
+
+    def forms(self, name):
+        calls = (node.args for node in self.calls if _name(node) == name)
+        return [codec.bind(text, [*inputs, *operands]) for inputs, operands, text in calls]
+
+
+def _name(node):
+    return str(node.target).split(".")[1]
 
 
 def step(function, args, weights=()):

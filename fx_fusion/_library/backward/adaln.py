@@ -1,6 +1,7 @@
 """`fx_fusion::adaln_backward`, and the gradient of `adaln` that calls it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from fx_fusion._forms import (
     tensors_of,
 )
 from fx_fusion._library import checks, reference
-from fx_fusion._library.backward.autograd import Formula, Requests, Variable
+from fx_fusion._library.backward.autograd import Formula, Requests, Variable, same_sizes
 from fx_fusion._library.backward.family import (
     NO_STEP,
     BackwardFamily,
@@ -52,6 +53,8 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
         require(len(set(given)) == 1, "total, norm and modulations", "all or none", given)
         is_read = branch.norm or branch.gate_gradient
         require(branch.x or not is_read, "x", "a tensor, for a norm or the gate's gradient", None)
+        can_add = not piece.adds_branch or (piece.total and branch.x)
+        require(can_add, "adds_branch", "False without a total and a branch's x", True)
         check_by_token("total_gradient", piece.total_gradient)
         check_by_token("x_gradient", branch.x_gradient)
         for each in filter(None, (piece.norm, branch.norm)):
@@ -63,22 +66,25 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
     def reference_of(self, piece: RowsBackward[Tensor]) -> Values:
         values: Values = {}
         parts = [] if piece.passed is None else [piece.passed.float()]
+        branch = piece.branch or BranchBackward(None)
+        if branch.x is not None:
+            ungated = reference.normalise(branch.x.float(), branch.norm and branch.norm.norm)
         if piece.norm and piece.total is not None:
             total, scaled = piece.total.float(), []
+            if piece.adds_branch:
+                total = total + reference.affine(ungated, branch.gate)
             for each in piece.modulations:
                 values[each.shift_gradient] = own = each.gradient.float()
                 values[each.scale_gradient] = own * reference.normalise(total, piece.norm.norm)
                 scaled.append(reference.affine(own, each.scale))
             parts.append(through_norm(torch.stack(scaled).sum(0), total, piece.norm, values))
         values[piece.total_gradient] = gradient = torch.stack(parts).sum(0)
-        if branch := piece.branch:
-            values[branch.x_gradient] = gated = reference.affine(gradient, branch.gate)
-            if branch.x is not None:
+        values[branch.x_gradient] = gated = reference.affine(gradient, branch.gate)
+        if branch.x is not None:
+            values[branch.gate_gradient] = gradient * ungated
+            if branch.norm:
                 x = branch.x.float()
-                norm = branch.norm.norm if branch.norm else None
-                values[branch.gate_gradient] = gradient * reference.normalise(x, norm)
-                if branch.norm:
-                    values[branch.x_gradient] = through_norm(gated, x, branch.norm, values)
+                values[branch.x_gradient] = through_norm(gated, x, branch.norm, values)
         return values
 
     def add_tasks(
@@ -91,6 +97,7 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
             run = program.run(shape_of(piece)[1], form.run)
             tensors = map(program.activation, (piece.total, piece.passed))
             steps = [
+                piece.adds_branch,
                 spell.gradient(piece.total_gradient),
                 spell.norm(piece.norm),
                 _branch_type(spell, piece.branch),
@@ -140,10 +147,11 @@ class AdaLNFormula(Formula[AdaLN[Variable]]):
                 yield from tensors_of(piece)
 
     def large_reads(self, form: AdaLN[Variable]) -> list[Variable]:
-        return [piece.x for piece in form.pieces if not piece.residual or _reads_x(piece.residual)]
+        xs = [piece.x for piece in form.pieces if not piece.residual or _reads_x(piece.residual)]
+        return xs + _bases_for_the_sum(form)
 
     def saved_results(self, form: AdaLN[Variable], results: Sequence[Tensor]) -> Sequence[Tensor]:
-        return results[:1] if form.residual_dtype else ()
+        return results[:1] if form.residual_dtype and not _bases_for_the_sum(form) else ()
 
     def pieces(
         self,
@@ -153,11 +161,16 @@ class AdaLNFormula(Formula[AdaLN[Variable]]):
         ask: Requests,
     ) -> Iterator[RowsBackward[Any]]:
         tokens = [piece.x.shape[-2] for piece in form.pieces]
-        wholes = (*saved, *incoming) if form.residual_dtype else (None, None, *incoming)
+        wholes = incoming if form.residual_dtype else (None, *incoming)
         parts = [[None] * len(tokens) if x is None else x.split(tokens, -2) for x in wholes]
-        for piece, total, passed, *gradients in zip(form.pieces, *parts, strict=True):
+        bases: Any = _bases_for_the_sum(form)
+        totals: Any = saved[0].split(tokens, -2) if saved else [piece.x for piece in form.pieces]
+        if bases:
+            totals = [base.tensor.expand(x.shape) for base, x in zip(bases, totals, strict=True)]
+        for piece, total, passed, *gradients in zip(form.pieces, totals, *parts, strict=True):
             if any(each is not None for each in (passed, *gradients)):
-                yield _backward(piece, piece.x if total is None else total, passed, gradients, ask)
+                backward = _backward(piece, total, passed, gradients, ask)
+                yield replace(backward, adds_branch=bool(bases and backward.norm))
 
 
 def _backward(
@@ -189,7 +202,26 @@ def _backward(
 
 
 def _reads_x(residual: Residual[Variable]) -> bool:
-    return residual.norm is not None or any(x.is_wanted for x in tensors_of(residual.gates))
+    return residual.norm is not None or _learns_gate(residual)
+
+
+def _learns_gate(residual: Residual[Variable]) -> bool:
+    return any(x.is_wanted for x in tensors_of(residual.gates))
+
+
+def _bases_for_the_sum(form: AdaLN[Variable]) -> list[Variable]:
+    """Those to save in place of the sum, if each branch is read for its gate's gradient anyway.
+
+    That moves as many bytes, and the site before has usually saved the base already.
+    """
+    bases = [
+        residual.base
+        for piece in form.pieces
+        if form.residual_dtype and (residual := piece.residual) and _learns_gate(residual)
+        if residual.base.dtype.itemsize <= form.residual_dtype.itemsize
+        if same_sizes(residual.base.shape, piece.x.shape)
+    ]
+    return bases if len(bases) == len(form.pieces) else []
 
 
 functional = AdaLNBackwardFamily().define_op(in_place=False)

@@ -49,7 +49,7 @@ class Variable:
         if not self.is_wanted:
             return
         # Inductor would make a pass of a sum over dimensions of one.
-        is_whole = _same(self.shape, gradient.shape)
+        is_whole = same_sizes(self.shape, gradient.shape)
         gradient = gradient.reshape(self.shape) if is_whole else gradient.sum_to_size(self.shape)
         self.gradient = gradient if self.gradient is None else self.gradient + gradient
 
@@ -102,11 +102,11 @@ class Requests:
 def _dtype_for(parts: Sequence[Variable], shape: Sequence[int]) -> torch.dtype:
     """Their own, unless the gradient has yet to be summed or cast."""
     dtype = parts[0].dtype
-    is_final = all(x.dtype == dtype and _same(x.shape, shape) for x in parts)
+    is_final = all(x.dtype == dtype and same_sizes(x.shape, shape) for x in parts)
     return dtype if is_final and dtype != torch.float64 else torch.float32
 
 
-def _same(first: Sequence[int], second: Sequence[int]) -> bool:
+def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
     padded = (1,) * (len(second) - len(first)) + tuple(first)
     return all(statically_known_true(a == b) for a, b in zip(padded, second, strict=True))
 
