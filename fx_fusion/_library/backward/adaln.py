@@ -68,7 +68,8 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
         parts = [] if piece.passed is None else [piece.passed.float()]
         branch = piece.branch or BranchBackward(None)
         if branch.x is not None:
-            ungated = reference.normalise(branch.x.float(), branch.norm and branch.norm.norm)
+            inner = branch.norm.norm if branch.norm else None
+            ungated = reference.normalise(branch.x.float(), inner)
         if piece.norm and piece.total is not None:
             total, scaled = piece.total.float(), []
             if piece.adds_branch:
