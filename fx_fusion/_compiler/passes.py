@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Graph
 
 from fx_fusion import _sources
-from fx_fusion._compiler import devices, pipeline, safety_net
+from fx_fusion._compiler import devices, pipeline, safety_net, stack
 from fx_fusion._compiler.inplace import inplace_map
 from fx_fusion._config import Settings, current_settings
 from fx_fusion._fusions import FUSIONS
@@ -37,7 +37,7 @@ class _Pass(graphs.GraphPass):
         for each in self.theirs:
             graphs.run_pass(each, graph, context)
         with safety_net.under(graph, strict=self.settings.strict):
-            self.run(graph)
+            stack.with_room(self.run, graph)
 
     def run(self, graph: Graph) -> None:
         """Our own part."""
