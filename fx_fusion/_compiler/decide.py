@@ -30,7 +30,7 @@ def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
     cores = {node for _, site in kept(found) for node in site.core}
     context = Context(stored, cores, absorbed)
     rigid, for_all = rigid_nodes(graph), why_nothing(graph)
-    first_write = next(filter(nodes.writes, graph.nodes), graph.output_node())
+    first_write = nodes.first_write(graph)
 
     def why_not(fusion: Fusion[Any], site: Site[Any]) -> str | None:
         if reason := devices.why_unable(nodes.value(site.replaced[0]).device, settings):

@@ -91,7 +91,9 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
 
 def _refine(graph: Graph, settings: Settings) -> None:
     is_half = settings.training and (tracing.has_a_backward(graph) or is_a_backward(graph))
-    for fusion in FUSIONS if is_half and not why_nothing(graph) else ():
+    if not is_half or why_nothing(graph):
+        return
+    for fusion in FUSIONS:
         if fusion.flag not in settings.off:
             fusion.refine(graph)
 

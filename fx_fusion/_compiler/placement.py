@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
 from fx_fusion._inductor.probe import Call, Holder, Probe, Traced, examples_of, traced
@@ -14,7 +13,7 @@ from fx_fusion.patterns.algebra.views import is_row_major
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import example_size
 from fx_fusion.patterns.graph.nodes import aten, prims
-from fx_fusion.patterns.graph.sizes import Size, as_size, as_stride
+from fx_fusion.patterns.graph.sizes import strides_that_matter
 from fx_fusion.patterns.sites.site import Site, between
 
 _OTHER_STRIDES = "in training, its result must have eager's strides"
@@ -119,19 +118,15 @@ def _uses_by(probe: Probe, call: Call, output: Traced, outputs: Container[Traced
     for argument, value in found.items():
         if probe.last_write(argument) >= call.time or probe.is_in_an_input(argument):
             raise Limit("in training, its result may be no input, and may not be written later")
-        if _steps(nodes.value(value.node)) != _steps(*examples_of(argument)):
+        if nodes.strides(value.node) != strides_that_matter(*examples_of(argument)):
             raise Limit(_OTHER_STRIDES)
     return [Use(call, x, value, output) for x, value in found.items()]
 
 
 def _lie_alike(first: Node, second: Node) -> bool:
     if nodes.shape(first) == nodes.shape(second):
-        return _steps(nodes.value(first)) == _steps(nodes.value(second))
+        return nodes.strides(first) == nodes.strides(second)
     return is_row_major(first) and is_row_major(second)
-
-
-def _steps(x: Tensor) -> list[Size]:
-    return [as_stride(x.stride(dim)) for dim in range(x.dim()) if as_size(x.shape[dim]) != 1]
 
 
 def _source(probe: Probe, leaf: Traced, reader: Call) -> Source:

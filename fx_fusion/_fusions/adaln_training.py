@@ -16,7 +16,6 @@ from fx_fusion._library.backward.adaln import functional as backward
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
-from fx_fusion.patterns.graph.sizes import as_stride
 
 _VIEWS = {*nodes.RESHAPES, aten.slice}
 
@@ -28,7 +27,7 @@ def add_sums_again(graph: Graph) -> None:
     from that result, its roundings would add up over the model's depth.
     """
     build = Builder(graph)
-    first_write = next(filter(nodes.writes, graph.nodes), graph.output_node())
+    first_write = nodes.first_write(graph)
     for call in graph.find_nodes(op="call_function", target=forward):
         form, total = _form_of(call), _result(call, 0)
         if not (total and form.residual_dtype and _is_two_parts(form.pieces, total)):
@@ -87,7 +86,7 @@ def _add_for(piece: Rows[Node], total: Node, reader: Node, build: Builder) -> No
     if own:
         build.anchor = build.origin = min(own)
         again = _sum_of(piece, nodes.dtype(total), build)
-        if _strides(again) == _strides(total):
+        if _lie_alike(again, total):
             total.replace_all_uses_with(again, own.__contains__)
         nodes.erase_unused([again, total])
 
@@ -133,7 +132,7 @@ def _absorbing(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
     if not (own and add and add.target is aten.add.Tensor and argument(add, "alpha") == 1):
         return piece
     other = next((each for each in add.all_input_nodes if each is not own), None)
-    if not (other and _is_like(other, own) and _strides(add) == _strides(own)):
+    if not (other and _is_like(other, own) and _lie_alike(add, own)):
         return piece
     *views, stored = nodes.origins(other, _VIEWS)
     needs = {stored, *(each for view in views for each in view.all_input_nodes)} - {*views}
@@ -161,13 +160,15 @@ def _widened(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
 
 def _is_like(x: Node, own: Node) -> bool:
     """In its dtype and shape, with adjacent channels."""
-    kinds = {(nodes.dtype(each), nodes.shape(each)) for each in (x, own) if nodes.is_real(x)}
-    return len(kinds) == 1 and _strides(x)[-1] == _strides(own)[-1]
+    if not nodes.is_real(x) or nodes.dtype(x) != nodes.dtype(own):
+        return False
+    if nodes.shape(x) != nodes.shape(own):
+        return False
+    return nodes.shape(x)[-1] == 1 or nodes.strides(x)[-1] == nodes.strides(own)[-1]
 
 
-def _strides(node: Node) -> list[Any]:
-    pairs = zip(nodes.shape(node), nodes.value(node).stride(), strict=True)
-    return [None if size == 1 else as_stride(stride) for size, stride in pairs]
+def _lie_alike(x: Node, own: Node) -> bool:
+    return nodes.shape(x) == nodes.shape(own) and nodes.strides(x) == nodes.strides(own)
 
 
 def _form_of(call: Node) -> Any:

@@ -9,7 +9,15 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns.graph._torch import schema
-from fx_fusion.patterns.graph.sizes import Size, as_size, as_stride, product, remembered, times
+from fx_fusion.patterns.graph.sizes import (
+    Size,
+    as_size,
+    as_stride,
+    product,
+    remembered,
+    strides_that_matter,
+    times,
+)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -61,6 +69,10 @@ def numel(node: Node) -> Size:
     return product(shape(node))
 
 
+def strides(node: Node) -> list[Size]:
+    return strides_that_matter(value(node))
+
+
 def dtype(node: Node) -> torch.dtype:
     return value(node).dtype.to_real()
 
@@ -100,6 +112,11 @@ def is_view(node: Node) -> bool:
 
 def writes(node: Node) -> bool:
     return schema(node) is not None and schema(node).is_mutable
+
+
+def first_write(graph: Graph) -> Node:
+    """The output, if nothing is written."""
+    return next(filter(writes, graph.nodes), graph.output_node())
 
 
 def is_collective(node: Node) -> bool:

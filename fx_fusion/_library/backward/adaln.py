@@ -68,8 +68,8 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
         parts = [] if piece.passed is None else [piece.passed.float()]
         branch = piece.branch or BranchBackward(None)
         if branch.x is not None:
-            inner = branch.norm.norm if branch.norm else None
-            ungated = reference.normalise(branch.x.float(), inner)
+            x = branch.x.float()
+            ungated = reference.normalise(x, branch.norm.norm if branch.norm else None)
         if piece.norm and piece.total is not None:
             total, scaled = piece.total.float(), []
             if piece.adds_branch:
@@ -84,7 +84,6 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
         if branch.x is not None:
             values[branch.gate_gradient] = gradient * ungated
             if branch.norm:
-                x = branch.x.float()
                 values[branch.x_gradient] = through_norm(gated, x, branch.norm, values)
         return values
 
