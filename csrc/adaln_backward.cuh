@@ -42,9 +42,11 @@ struct BranchBackward {
 
   Norm norm;
   GateGradient gate;
+  XGradient x_gradient;
   typename Tile::template Fetched<X> x;
 
-  __device__ __forceinline__ explicit BranchBackward(const Tile& run) : norm(run), gate(run) {}
+  __device__ __forceinline__ explicit BranchBackward(const Tile& run)
+      : norm(run), gate(run), x_gradient(run) {}
 
   __device__ __forceinline__ void fetch(Tile& tile) { x = tile.template fetch_if_present<X>(); }
 
@@ -75,12 +77,13 @@ struct BranchBackward {
     if constexpr (kPresent<X>) gate.take_product(gradient, ungated(gradient));
     gradient.template affine<Gate>();
     if constexpr (kPresent<Norm>) norm.backward(gradient);
-    XGradient(gradient).take(gradient);
+    x_gradient.take(gradient);
   }
 
   __device__ __forceinline__ void finish() {
     norm.finish();
     gate.finish();
+    x_gradient.finish();
   }
 };
 
@@ -97,13 +100,15 @@ struct AdaLNBackward {
 
   static __device__ __forceinline__ void run_steps(const Tile& run, Norm norm, Branch branch,
                                                    Modulations... modulations) {
-    Run::for_each_token(run, [&](Tile tile) {
+    SumGradient sum_gradient(run);
+    Run::for_each_token(run, [&](Tile tile, bool has_next) {
       const auto sum = tile.template fetch_if_present<Sum>();
       (modulations.fetch(tile), ...);
       const auto passed = tile.template fetch_if_present<Passed>();
       if constexpr (kPresent<Branch>) branch.fetch(tile);
-      Run::template prefetch_next<Sum, Passed, typename Branch::Input,
-                                  typename Modulations::Input...>(tile);
+      if (has_next) {
+        prefetch_next<Sum, Passed, typename Branch::Input, typename Modulations::Input...>(tile);
+      }
 
       Tile gradient = tile;
       gradient.for_each_value([](float& g, int, int, int) { g = -0.f; });  // an addend that folds
@@ -122,12 +127,13 @@ struct AdaLNBackward {
         tile.assign(passed);
         gradient.add(tile);
       }
-      SumGradient(run).take(gradient);
+      sum_gradient.take(gradient);
       if constexpr (kPresent<Branch>) {
         if constexpr (!kAddsBranch) branch.forward(tile);
         branch.backward(gradient);
       }
     });
+    sum_gradient.finish();
     norm.finish();
     branch.finish();
     (modulations.finish(), ...);

@@ -6,37 +6,37 @@
 
 namespace fx_fusion {
 
-// Word kAt is the number of tokens. The second index of the tile `run` counts runs.
-template <int kAt, int kLength>
+// Word kAt is the number of tokens, and the next one that in a run, which is 1 unless kIsLong. The
+// second index of the tile `run` counts runs.
+template <int kAt, bool kIsLong>
 struct Run {
   template <class Tile, class Visit>
   static __device__ __forceinline__ void for_each_token(const Tile& run, Visit visit) {
     const u32 last = u32(run.origin.words[kAt]) - 1;
+    const u32 length = kIsLong ? u32(run.origin.words[kAt + 1]) : 1;
 #pragma unroll 1
-    for (u32 step = 0; step < kLength; ++step) {
-      const u32 token = run.origin.second * kLength + step;
+    for (u32 step = 0; step < length; ++step) {
+      const u32 token = run.origin.second * length + step;
       // Where a block has several runs, all its threads go on, for the shuffles and barriers.
       if (Tile::kUnits == 1 && token > last) return;
       Tile tile = run;
       tile.inside = run.inside && token <= last;
       tile.origin.second = token <= last ? token : last;
-      visit(tile);
-    }
-  }
-
-  // The sums leave registers for too few blocks to cover each other's barriers. So memory works on
-  // the next token meanwhile.
-  template <class... Sources, class Tile>
-  static __device__ __forceinline__ void prefetch_next(Tile tile) {
-    const u32 next = ++tile.origin.second;
-    if (next % kLength != 0 && next < u32(tile.origin.words[kAt])) {
-      (tile.template prefetch<Sources>(), ...);
+      visit(tile, step + 1 < length && token < last);
     }
   }
 };
 
-// Stores a gradient for each token, or its sum for each run. Out is Absent if nobody asks for it.
-template <class Tile, class Out, bool kSummed>
+// The sums leave registers for too few blocks to cover each other's barriers. So memory works on
+// the next token meanwhile.
+template <class... Sources, class Tile>
+__device__ __forceinline__ void prefetch_next(Tile tile) {
+  ++tile.origin.second;
+  (tile.template prefetch<Sources>(), ...);
+}
+
+// Stores a gradient for each token in Out, and its sum for each run in Sums. Either may be Absent.
+template <class Tile, class Out, class Sums>
 struct Gradient {
   Tile sum;
 
@@ -45,11 +45,8 @@ struct Gradient {
   }
 
   __device__ __forceinline__ void take(Tile tile) {
-    if constexpr (kSummed) {
-      if (tile.inside) sum.add(tile);
-    } else if constexpr (kPresent<Out>) {
-      tile.template store<Out>();
-    }
+    if (kPresent<Sums> && tile.inside) sum.add(tile);
+    if constexpr (kPresent<Out>) tile.template store<Out>();
   }
 
   __device__ __forceinline__ void take_product(Tile tile, const Tile& other) {
@@ -58,7 +55,7 @@ struct Gradient {
   }
 
   __device__ __forceinline__ void finish() {
-    if constexpr (kSummed) sum.template store<Out>();
+    if constexpr (kPresent<Sums>) sum.template store<Sums>();
   }
 };
 

@@ -21,7 +21,8 @@ struct NormRopeBackward {
     Tile::take_turn();
     const Tile run(words, block);
     Norm norm(run);
-    Run::for_each_token(run, [&](Tile tile) {
+    XGradient x_gradient(run);
+    Run::for_each_token(run, [&](Tile tile, bool) {
       const auto incoming = tile.template fetch<Incoming>();
       const auto x = tile.template fetch_if_present<X>();
       const Rotation rotation(tile);
@@ -34,9 +35,10 @@ struct NormRopeBackward {
       if constexpr (!kRotateFirst) rotation.template apply<true>(tile);
       if constexpr (kPresent<Norm>) norm.backward(tile);
       if constexpr (kRotateFirst) rotation.template apply<true>(tile);
-      XGradient(run).take(tile);
+      x_gradient.take(tile);
     });
     norm.finish();
+    x_gradient.finish();
   }
 };
 

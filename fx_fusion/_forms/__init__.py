@@ -18,7 +18,10 @@ from fx_fusion._forms.backward import (
     NormBackward,
     NormRopeBackward,
     RowsBackward,
+    Runs,
+    SumRuns,
     gradients_of,
+    map_gradients,
 )
 from fx_fusion._forms.common import Choice, Coefficient, Norm, NormKind, Source
 from fx_fusion._forms.form import (
@@ -82,12 +85,15 @@ __all__ = [
     "Rotation",
     "Rows",
     "RowsBackward",
+    "Runs",
     "Scale",
     "Sink",
     "Source",
     "Stored",
+    "SumRuns",
     "T",
     "gradients_of",
+    "map_gradients",
     "map_tensors",
     "outputs_of",
     "range_of",

@@ -1,10 +1,10 @@
-"""The forms of `fx_fusion::norm_rope_backward` and `fx_fusion::adaln_backward`.
+"""The forms of `fx_fusion::norm_rope_backward`, `adaln_backward` and `sum_runs`.
 
-Their inputs are the gradients of the forward's results. They name only those tensors of the forward
-that they read, so that no other has to be saved.
+The inputs of the first two are the gradients of the forward's results. They name only those tensors
+of the forward that they read, so that no other has to be saved.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -17,14 +17,15 @@ from fx_fusion._forms.norm_rope import Rotation
 
 @dataclass(frozen=True)
 class Gradient(Form):
-    """Asks for a gradient as the op's result of this number, with the shape of the piece.
+    """Asks for a gradient as the op's results of these numbers.
 
-    With `summed` it has a row for each run of tokens, not for each token, and at least two.
+    `result` has the shape of the piece, and `dtype`. `sums` has a float32 row for each run of
+    tokens, and at least two.
     """
 
-    result: int
-    dtype: torch.dtype
-    summed: bool = False
+    result: int | None
+    dtype: torch.dtype = torch.float32
+    sums: int | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,19 @@ class AdaLNBackward(Form, Generic[T]):
     run: int = 1  # the tokens in a run
 
 
+@dataclass(frozen=True)
+class Runs(Form, Generic[T]):
+    """`x`, of `[groups, runs, columns]`, summed to `[groups, columns]`."""
+
+    x: Input[T]
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class SumRuns(Form, Generic[T]):
+    pieces: tuple[Runs[T], ...]
+
+
 def gradients_of(form: Any) -> Iterator[Gradient]:
     if isinstance(form, Gradient):
         yield form
@@ -102,3 +116,13 @@ def gradients_of(form: Any) -> Iterator[Gradient]:
             yield from gradients_of(each)
     elif isinstance(form, Form):
         yield from gradients_of(tuple(getattr(form, field.name) for field in fields_of(form)))
+
+
+def map_gradients(form: Any, convert: Callable[[Gradient], Gradient]) -> Any:
+    if isinstance(form, Gradient):
+        return convert(form)
+    if isinstance(form, tuple):
+        return tuple(map_gradients(each, convert) for each in form)
+    if isinstance(form, Form):
+        return type(form)(*(map_gradients(getattr(form, f.name), convert) for f in fields_of(form)))
+    return form

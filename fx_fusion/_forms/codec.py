@@ -28,6 +28,8 @@ from fx_fusion._forms.backward import (
     NormBackward,
     NormRopeBackward,
     RowsBackward,
+    Runs,
+    SumRuns,
 )
 from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
 from fx_fusion._forms.form import Field, Form, Role, fields_of, map_tensors
@@ -43,6 +45,7 @@ _STORED = (
     Columns, Activation,
     Gradient, NormBackward, HeadsBackward, NormRopeBackward,
     ModulationBackward, BranchBackward, RowsBackward, AdaLNBackward,
+    Runs, SumRuns,
 )  # fmt: skip
 _FORMS = {form.__name__: form for form in _STORED}
 # Every dtype parses, so that the op's own check can name the argument that has a wrong one.

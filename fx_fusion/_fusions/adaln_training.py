@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import Addend, Choice, Coefficient, Rows, RowsBackward, codec
-from fx_fusion._fusions.builder import Builder, refresh_views
-from fx_fusion._inductor import graphs
+from fx_fusion._forms import Addend, Choice, Coefficient, Rows, RowsBackward
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.calls import form_of, number_of, result_of, set_form
 from fx_fusion._library.adaln import functional as forward
 from fx_fusion._library.backward.adaln import functional as backward
 from fx_fusion.patterns.graph import nodes
@@ -29,7 +29,7 @@ def add_sums_again(graph: Graph) -> None:
     build = Builder(graph)
     first_write = nodes.first_write(graph)
     for call in graph.find_nodes(op="call_function", target=forward):
-        form, total = _form_of(call), _result(call, 0)
+        form, total = form_of(call), result_of(call, 0)
         if not (total and form.residual_dtype and _is_two_parts(form.pieces, total)):
             continue
         later = [x for x in _ends(total) if x.op != "output" and x.target is not backward]
@@ -39,17 +39,17 @@ def add_sums_again(graph: Graph) -> None:
             _continue_from(form.pieces[0], total, later[0])
         elif nodes.is_elementwise(later[0]):
             _add_for(form.pieces[0], total, later[0], build)
-        if call.users and not any(_number(result) == 0 for result in call.users):
+        if call.users and not any(number_of(result) == 0 for result in call.users):
             for result in list(call.users):
-                result.update_arg(1, _number(result) - 1)
-            _set_form(call, replace(form, residual_dtype=None))
+                result.update_arg(1, number_of(result) - 1)
+            set_form(call, replace(form, residual_dtype=None))
 
 
 def absorb_gradient_sums(graph: Graph) -> None:
     """A stream's gradient is added to its norm's in the kernel, which spares a pass."""
     for call in graph.find_nodes(op="call_function", target=backward):
-        form = _form_of(call)
-        _set_form(call, replace(form, pieces=tuple(_absorbing(call, x) for x in form.pieces)))
+        form = form_of(call)
+        set_form(call, replace(form, pieces=tuple(_absorbing(call, x) for x in form.pieces)))
 
 
 def widen_gradients(graph: Graph) -> None:
@@ -59,8 +59,8 @@ def widen_gradients(graph: Graph) -> None:
     second keeps it in float32. Inductor skips such a rounding too.
     """
     for call in graph.find_nodes(op="call_function", target=backward):
-        form = _form_of(call)
-        _set_form(call, replace(form, pieces=tuple(_widened(call, x) for x in form.pieces)))
+        form = form_of(call)
+        set_form(call, replace(form, pieces=tuple(_widened(call, x) for x in form.pieces)))
 
 
 def _is_two_parts(pieces: tuple[Rows[Node], ...], total: Node) -> bool:
@@ -111,7 +111,7 @@ def _sum_of(piece: Any, dtype: torch.dtype, build: Builder) -> Node:
 
 def _continue_from(before: Any, total: Node, call: Node) -> None:
     """If `total` is the base of the op `call`, that op reads its parts instead."""
-    form = _form_of(call)
+    form = form_of(call)
     piece, *others = form.pieces
     own = piece.residual
     if others or not own or total not in nodes.origins(own.base, nodes.RESHAPES):
@@ -119,7 +119,7 @@ def _continue_from(before: Any, total: Node, call: Node) -> None:
     if nodes.shape(total) == nodes.shape(piece.x):
         earlier = (Addend(before.x, before.residual.gates), *own.earlier)
         residual = replace(own, base=before.residual.base, earlier=earlier)
-        _set_form(call, replace(form, pieces=(replace(piece, residual=residual),)))
+        set_form(call, replace(form, pieces=(replace(piece, residual=residual),)))
         nodes.erase_unused([own.base])
 
 
@@ -127,7 +127,7 @@ def _absorbing(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
     """With a branch, what is passed would reach that too."""
     if piece.passed or piece.branch or not piece.total_gradient:
         return piece
-    own = _result(call, piece.total_gradient.result)
+    own = result_of(call, piece.total_gradient.result)
     add = own and nodes.sole_reader(own)
     if not (own and add and add.target is aten.add.Tensor and argument(add, "alpha") == 1):
         return piece
@@ -148,7 +148,7 @@ def _absorbing(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
 
 def _widened(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
     asked, passed = piece.total_gradient, piece.passed
-    if not (asked and passed and (own := _result(call, asked.result))):
+    if not (asked and passed and (own := result_of(call, asked.result))):
         return piece
     *_, source = nodes.origins(passed, {*_VIEWS, *nodes.SLICES, operator.getitem})
     readers = nodes.consumers(own, nodes.is_view)
@@ -169,26 +169,3 @@ def _is_like(x: Node, own: Node) -> bool:
 
 def _lie_alike(x: Node, own: Node) -> bool:
     return nodes.shape(x) == nodes.shape(own) and nodes.strides(x) == nodes.strides(own)
-
-
-def _form_of(call: Node) -> Any:
-    inputs, operands, text = (argument(call, name) for name in ("inputs", "operands", "form"))
-    return codec.bind(text, [*inputs, *operands])
-
-
-def _set_form(call: Node, form: Any) -> None:
-    if form != _form_of(call):
-        call.args, call.kwargs = codec.arguments(form), {}
-        call.meta["val"] = graphs.run_fake(call.target, *call.args)
-        call.meta.pop("eager_input_vals", None)
-        refresh_views(call)
-
-
-def _result(call: Node, number: int) -> Node | None:
-    """None unless one node stands for it."""
-    found = [each for each in call.users if _number(each) == number]
-    return found[0] if len(found) == 1 else None
-
-
-def _number(result: Node) -> Any:
-    return result.args[1]

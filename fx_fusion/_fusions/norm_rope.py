@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fx_fusion._forms import Heads, NormRope
+from fx_fusion._fusions.bias_gradients import absorb_bias_gradients
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context
 from fx_fusion._fusions.kernel import FED_BY_ELEMENTWISE, KernelFusion, stores_its_inputs
 from fx_fusion._library import norm_rope as library
+from fx_fusion._library.backward.norm_rope import functional as backward
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument, example_size
@@ -62,6 +64,9 @@ class NormRopeFusion(KernelFusion[NormRope[View]]):
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
         return self.call(NormRope(tuple(site.form.results[0] for site in sites)), build)
+
+    def refine(self, graph: Graph) -> None:
+        absorb_bias_gradients(graph, backward)
 
 
 def _readers(site: _Site) -> list[Node]:

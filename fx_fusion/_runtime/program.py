@@ -86,7 +86,7 @@ class Program:
         return self._alias("Tile", template("Tile", at, tiling.threads, *shape, *traits))
 
     def run(self, tokens: int, length: int) -> str:
-        return template("Run", self._append(tokens), length)
+        return template("Run", self._append(tokens, length), length > 1)
 
     def scalar(self, value: float | None) -> str:
         if value is None:

@@ -10,18 +10,29 @@ from torch import bfloat16, float16, float32, float64
 
 from fx_fusion._forms import (
     AdaLN,
+    AdaLNBackward,
     Addend,
+    BranchBackward,
     Choice,
+    Gradient,
     Heads,
+    HeadsBackward,
     Joined,
     Modulation,
+    ModulationBackward,
     Norm,
+    NormBackward,
     NormRope,
+    NormRopeBackward,
     Residual,
     Role,
     Rotation,
     Rows,
+    RowsBackward,
+    Runs,
+    SumRuns,
     codec,
+    gradients_of,
     map_tensors,
     tensors_of,
 )
@@ -269,3 +280,53 @@ def a_sum_beyond_the_kernel(new):
     residual = Residual(new(2, 5, 48), gates, limit=1.7, earlier=earlier)
     piece = Rows(new(2, 5, 48), Norm("layer", EPS), (modulation(new, 2, 1, 48),), residual)
     return AdaLN((piece,), (bfloat16,), float32)
+
+
+def rows_with_biases(new, width=520, dtype=float32):
+    """Every gradient that a gated site can sum."""
+    incoming, total, passed, x = (new(2, 19, width) for _ in range(4))
+    scale, shift, gate = (Gradient(None, sums=number) for number in (4, 5, 6))
+    scaled = ModulationBackward(incoming, of(new(2, 1, width)), scale, shift)
+    branch = BranchBackward(Gradient(2, dtype, 3), x, None, of(new(2, 1, width)), gate)
+    norm = NormBackward(Norm("layer", EPS))
+    piece = RowsBackward((scaled,), Gradient(0, dtype, 1), total, norm, passed, branch, True)
+    return torch.ops.fx_fusion.adaln_backward, AdaLNBackward((piece,), run=7)
+
+
+def heads_with_a_bias(new, dtype=float32):
+    incoming, x = (new(2, 19, 3, 128) for _ in range(2))
+    norm = NormBackward(Norm("rms", EPS, of(new(128))), Gradient(None, sums=2))
+    piece = HeadsBackward(incoming, Gradient(0, dtype, 1), x, norm, turn(new, 19, 64, True))
+    return torch.ops.fx_fusion.norm_rope_backward, NormRopeBackward((piece,), run=7)
+
+
+def stored_and_summed(build, space):
+    op, form = build(maker(space))
+    space.remember()
+    results = op(*codec.arguments(form))
+    space.assert_untouched()
+    for each in gradients_of(form):
+        if each.result is not None:
+            runs = results[each.result].cpu().double().split(form.run, 1)
+            want = torch.stack([run.sum(1) for run in runs], 1)
+            space.assert_gradient(results[each.sums], want, float32)
+
+
+def summed_runs(shapes, space, lay="dense"):
+    dtypes = (float32, bfloat16, float16)
+    xs = [space.random(shape, float32, lay).add_(1) for shape in shapes]
+    space.remember()
+    got = torch.ops.fx_fusion.sum_runs(*codec.arguments(SumRuns(tuple(map(Runs, xs, dtypes)))))
+    space.assert_untouched()
+    for total, x, dtype in zip(got, xs, dtypes, strict=False):
+        space.assert_gradient(total, x.cpu().double().sum(1), dtype)
+
+
+CASES |= {
+    "rows_with_biases": partial(stored_and_summed, rows_with_biases),
+    "heads_with_a_bias": partial(stored_and_summed, heads_with_a_bias),
+    "runs_of_three_lengths": partial(summed_runs, [(2, 1, 64), (1, 256, 32), (1, 531, 96)]),
+    "runs_of_odd_widths": partial(summed_runs, [(3, 40, 9), (1, 2100, 1), (2, 7, 34)]),
+    "runs_off_alignment": partial(summed_runs, [(2, 33, 64)], lay="odd_rows"),
+    "runs_transposed": partial(summed_runs, [(2, 33, 40)], lay="transposed"),
+}

@@ -43,6 +43,11 @@ COMMON = {
     "groups of e4m3": SINKS["three_groups"],
     "e5m2 that may overflow": SINKS["product_then_sum"],
     "int32 to int8": SINKS["int32_branches_to_int8"],
+    "every sum of a gated site": partial(
+        cases_backward.stored_and_summed,
+        partial(cases_backward.rows_with_biases, width=3072, dtype=torch.bfloat16),
+    ),
+    "sums of runs": cases_backward.CASES["runs_of_three_lengths"],
 }
 BACKWARD = {
     "heads": cases_backward.two_streams,
@@ -55,7 +60,7 @@ BACKWARD = {
 @pytest.fixture(scope="module")
 def launches():
     space = partial(Workspace, "cpu", checking=False)
-    backward = [launches_of(partial(cases_backward.run, x, space()))[-1] for x in BACKWARD.values()]
+    backward = [launches_of(partial(cases_backward.run, x, space()))[1] for x in BACKWARD.values()]
     return backward + launches_of(lambda: [case(space()) for case in COMMON.values()])
 
 

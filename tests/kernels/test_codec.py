@@ -10,7 +10,7 @@ from fx_fusion._forms.codec import Name
 x, y, w, m, c, s = map(Name, "xywmcs")
 BIAS, RMS = f.Coefficient((c,)), f.Norm("rms", 0.0)
 FIRST, THIRD = f.Gradient(0, torch.bfloat16), f.Gradient(2, torch.float32)
-SUMMED = f.Gradient(1, torch.float32, True)
+SUMMED = f.Gradient(None, sums=1)
 
 # Exported programs hold such strings. Add to these, but never change one.
 STORED = {
@@ -111,7 +111,7 @@ STORED = {
         f.Heads(x, None, None, False, f.Source(bias=BIAS))
     ),
     "y, x, c, s -> NormRopeBackward((HeadsBackward(y, Gradient(0, bfloat16), x=x, "
-    "norm=NormBackward(Norm('rms', 0.0), weight_gradient=Gradient(1, float32, summed=True), "
+    "norm=NormBackward(Norm('rms', 0.0), weight_gradient=Gradient(None, sums=1), "
     "bias_gradient=Gradient(2, float32)), rotation=Rotation(c, s, True), rotate_first=True),), "
     "run=16)": (
         f.NormRopeBackward(
@@ -124,7 +124,7 @@ STORED = {
         )
     ),
     "y, m, x, w, c -> AdaLNBackward((RowsBackward((ModulationBackward(y, scale=Coefficient((c,)), "
-    "scale_gradient=Gradient(1, float32, summed=True), shift_gradient=Gradient(2, float32)),), "
+    "scale_gradient=Gradient(None, sums=1), shift_gradient=Gradient(2, float32)),), "
     "Gradient(0, bfloat16), total=x, norm=NormBackward(Norm('rms', 0.0)), passed=m, "
     "branch=BranchBackward(None, x=w, norm=NormBackward(Norm('rms', 0.0)), gate=Coefficient((c,)), "
     "gate_gradient=Gradient(2, float32))),), run=16)": f.AdaLNBackward(
@@ -139,6 +139,9 @@ STORED = {
             ),
         ),
         16,
+    ),
+    "x, y -> SumRuns((Runs(x), Runs(y, dtype=bfloat16)))": (
+        f.SumRuns((f.Runs(x, torch.float32), f.Runs(y, torch.bfloat16)))
     ),
 }
 

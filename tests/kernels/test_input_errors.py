@@ -180,7 +180,7 @@ def test_autograd_notices_a_write_in_place():
     ("piece", "run", "message"),
     [
         ("HeadsBackward(g, Gradient(1, float32))", 1, "results: expected at least one, and each"),
-        ("HeadsBackward(g, Gradient(0, float32, True))", 4, "x_gradient: expected one for each"),
+        ("HeadsBackward(g, Gradient(0, float32, 0))", 4, "results: expected at least one, and"),
         ("HeadsBackward(g, Gradient(0, float32), g)", 1, "x: expected a tensor for a norm"),
         ("HeadsBackward(g, Gradient(0, int8))", 1, "gradient: expected dtype"),
         ("HeadsBackward(g, Gradient(0, float32), x)", 1, r"x: expected shape \[1, 3, 2, 8\]"),
@@ -191,6 +191,20 @@ def test_bad_backward_form(piece, run, message):
     form = f"g, x -> NormRopeBackward(({piece},), {run})"
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         torch.ops.fx_fusion.norm_rope_backward([torch.ones(1, 3, 2, 8)], [torch.ones(8)], form)
+
+
+@pytest.mark.parametrize(
+    ("x", "dtype", "message"),
+    [
+        (torch.ones(2, 8), "float32", r"x: expected \[groups, runs, columns\]"),
+        (torch.ones(1, 0, 8), "float32", "x: expected .* with a run or more"),
+        (torch.ones(1, 2, 8).half(), "float32", "x: expected dtype"),
+        (torch.ones(1, 2, 8), "int8", "dtype: expected dtype"),
+    ],
+)
+def test_bad_runs(x, dtype, message):
+    with pytest.raises((TypeError, ValueError), match=f"^{message}"):
+        torch.ops.fx_fusion.sum_runs([x], [], f"x -> SumRuns((Runs(x, {dtype}),))")
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ from fx_fusion._forms import (
     Residual,
     Rows,
     RowsBackward,
+    Runs,
+    SumRuns,
     codec,
 )
 
@@ -56,18 +58,23 @@ def adaln_with_a_sink(new):
 
 
 def norm_rope_backward(new):
-    norm = NormBackward(Norm("rms", 1e-6, of(new(16))), Gradient(1, float32, summed=True))
+    norm = NormBackward(Norm("rms", 1e-6, of(new(16))), Gradient(None, sums=1))
     shape, rotation = (2, 21, 3, 16), turn(new, 21, 8, True)
     piece = HeadsBackward(new(*shape), Gradient(0, bfloat16), new(*shape), norm, rotation)
     return codec.arguments(NormRopeBackward((piece,), run=8))
 
 
 def adaln_backward(new):
-    scaled = ModulationBackward(new(2, 21, 24), of(new(24)), Gradient(1, float32, summed=True))
-    norm, branch = NormBackward(Norm("layer", 1e-6)), BranchBackward(Gradient(2, bfloat16))
+    scaled = ModulationBackward(new(2, 21, 24), of(new(24)), Gradient(None, sums=1))
+    norm, branch = NormBackward(Norm("layer", 1e-6)), BranchBackward(Gradient(2, bfloat16, 3))
     total, passed = new(2, 21, 24), new(2, 21, 24)
     piece = RowsBackward((scaled,), Gradient(0, bfloat16), total, norm, passed, branch)
     return codec.arguments(AdaLNBackward((piece,), run=8))
+
+
+def sum_runs(new):
+    pieces = Runs(new(2, 5, 24, dtype=float32)), Runs(new(1, 3, 64, dtype=float32), bfloat16)
+    return codec.arguments(SumRuns(pieces))
 
 
 def learning(sample):
@@ -101,6 +108,7 @@ SAMPLES = {
     "activation": activation,
     "norm_rope_backward": norm_rope_backward,
     "adaln_backward": adaln_backward,
+    "sum_runs": sum_runs,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,
     "linear_sum": linear_sum,

@@ -1,6 +1,9 @@
 """What a kernel is specialised on."""
 
+from functools import partial
+
 import cases_adaln
+import cases_backward
 import cases_norm_rope
 import cases_sinks
 import eager_quantisers
@@ -40,6 +43,16 @@ def test_the_token_count_does_not_change_the_source(call):
     launches = launches_of(lambda: [call(Workspace("cpu", checking=False), n) for n in counts])
     assert len(launches) == len(counts)
     assert len({launch.source for launch in launches}) == 1
+
+
+def test_the_length_of_a_run_does_not_change_the_source():
+    def backward(tokens):
+        build = partial(cases_backward.gated, width=8, tokens=tokens)
+        return launches_of(lambda: cases_backward.run(build, Workspace("cpu", checking=False)))[1]
+
+    few, many = backward(64), backward(4096)
+    assert many.blocks < few.blocks * 4096 // 64
+    assert few.source == many.source
 
 
 @pytest.mark.parametrize("width", [128, 256, 512, 768])

@@ -26,7 +26,6 @@ from fx_fusion._library.backward.family import (
     BackwardFamily,
     Speller,
     Values,
-    check_by_token,
     runs_in,
     shape_of,
     through_norm,
@@ -55,8 +54,6 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
         require(branch.x or not is_read, "x", "a tensor, for a norm or the gate's gradient", None)
         can_add = not piece.adds_branch or (piece.total and branch.x)
         require(can_add, "adds_branch", "False without a total and a branch's x", True)
-        check_by_token("total_gradient", piece.total_gradient)
-        check_by_token("x_gradient", branch.x_gradient)
         for each in filter(None, (piece.norm, branch.norm)):
             require(not each.norm.across_heads, "norm", "one over the last dimension", each.norm)
             checks.check_norm(each.norm, shape)

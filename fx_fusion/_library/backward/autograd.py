@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import abc
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic
 
@@ -20,12 +19,15 @@ from fx_fusion._forms import (
     Norm,
     NormBackward,
     Role,
+    Runs,
+    SumRuns,
     codec,
     gradients_of,
     map_tensors,
     tensors_of,
 )
 from fx_fusion._library import reference
+from fx_fusion._library.backward import sum_runs
 from fx_fusion._library.family import LIBRARY, OPS, F
 from fx_fusion._torch import below_autograd
 
@@ -59,14 +61,13 @@ class Requests:
 
     def __init__(self, token_dim: int) -> None:
         self._token_dim = token_dim
-        self.receivers: list[Callable[[Tensor], None]] = []
+        self.receivers: list[Coefficient[Variable]] = []
 
     def of_tensors(self, shape: Sequence[int], *given: Variable) -> Gradient | None:
         """For tensors that all have the same gradient, of this shape."""
         if not (wanted := [each for each in given if each.is_wanted]):
             return None
-        receiver = functools.partial(_to_terms, Coefficient(tuple(wanted)))
-        return self._ask(receiver, _dtype_for(wanted, shape))
+        return Gradient(self._number(Coefficient(tuple(wanted))), _dtype_for(wanted, shape))
 
     def of_coefficient(
         self, shape: Sequence[int], coefficient: Coefficient[Variable] | None
@@ -74,10 +75,10 @@ class Requests:
         parts = [*tensors_of(coefficient)]
         if coefficient is None or not any(each.is_wanted for each in parts):
             return None
-        receiver = functools.partial(_to_terms, coefficient)
+        number = self._number(coefficient)
         if all(map(self._is_shared_by_tokens, parts)):
-            return self._ask(receiver, torch.float32, summed=True)
-        return self._ask(receiver, torch.float32 if coefficient.tanh else _dtype_for(parts, shape))
+            return Gradient(None, sums=number)
+        return Gradient(number, torch.float32 if coefficient.tanh else _dtype_for(parts, shape))
 
     def of_norm(
         self, shape: Sequence[int], norm: Norm[Variable] | None
@@ -92,11 +93,9 @@ class Requests:
         dim = self._token_dim
         return len(x.shape) < -dim or statically_known_true(x.shape[dim] == 1)
 
-    def _ask(
-        self, receiver: Callable[[Tensor], None], dtype: torch.dtype, *, summed: bool = False
-    ) -> Gradient:
+    def _number(self, receiver: Coefficient[Variable]) -> int:
         self.receivers.append(receiver)
-        return Gradient(len(self.receivers) - 1, dtype, summed)
+        return len(self.receivers) - 1
 
 
 def _dtype_for(parts: Sequence[Variable], shape: Sequence[int]) -> torch.dtype:
@@ -222,12 +221,23 @@ def _by_kernel(
     )
     if not pieces:
         return
-    is_summed = any(each.summed for each in gradients_of(pieces))
-    run = _run_for(pieces, family.join_dim) if is_summed else 1
+    sums = [each.sums for each in gradients_of(pieces) if each.sums is not None]
+    run = _run_for(pieces, family.join_dim) if sums else 1
     arguments = codec.arguments(_with_tensors(family.form_type(pieces, run)))
     results = getattr(torch.ops.fx_fusion, family.name)(*arguments)
-    for receive, result in zip(ask.receivers, results, strict=True):
-        receive(result)
+    totals = dict(zip(sums, _totals([results[at] for at in sums], family.join_dim), strict=True))
+    for at, (receiver, result) in enumerate(zip(ask.receivers, results, strict=True)):
+        _to_terms(receiver, totals.get(at, result))
+
+
+def _totals(sums: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """`x.sum(dim, keepdim=True)` for each."""
+    if not sums or any(statically_known_true(x.numel() == 0) for x in sums):
+        return [x.sum(dim, keepdim=True) for x in sums]
+    pieces = tuple(Runs(x[None].flatten(dim + 1).flatten(0, -3)) for x in sums)
+    totals = sum_runs.functional(*codec.arguments(SumRuns(pieces)))
+    pairs = zip(sums, totals, strict=True)
+    return [total.view(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x, total in pairs]
 
 
 def _run_for(pieces: Sequence[Any], token_dim: int) -> int:

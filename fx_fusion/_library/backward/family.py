@@ -1,4 +1,4 @@
-"""What the backward ops share. Each result is one `Gradient` of one piece."""
+"""What the backward ops share. Each result belongs to one `Gradient` of one piece."""
 
 import abc
 from collections.abc import Sequence
@@ -43,7 +43,8 @@ class BackwardFamily(Family[F]):
 
     def check(self, form: Any) -> None:
         require(1 <= form.run <= _LONGEST_RUN, "run", f"1 to {_LONGEST_RUN} tokens", form.run)
-        numbers = sorted(each.result for each in gradients_of(form))
+        asked = (number for each in gradients_of(form) for number in (each.result, each.sums))
+        numbers = sorted(number for number in asked if number is not None)
         is_numbered = numbers and numbers == list(range(len(numbers)))
         require(is_numbered, "results", "at least one, and each number from 0 on once", numbers)
         for gradient in gradients_of(form):
@@ -57,23 +58,25 @@ class BackwardFamily(Family[F]):
             self.check_piece(piece)
 
     def results(self, form: Any) -> list[tuple[Result, list[Strided]]]:
-        results = {}
+        results: dict[Any, Result] = {}
         for piece in form.pieces:
-            for gradient in gradients_of(piece):
+            for each in gradients_of(piece):
                 shape = list(shape_of(piece))
-                if gradient.summed:
+                results[each.result] = Result.dense(shape, each.dtype)
+                if each.sums is not None:
                     shape[self.join_dim] = runs_in(shape[self.join_dim], form.run)
-                results[gradient.result] = Result.dense(shape, gradient.dtype)
-        return [(results[number], []) for number in sorted(results)]
+                    results[each.sums] = Result.dense(shape, torch.float32)
+        return [(results[number], []) for number in sorted(results.keys() - {None})]
 
     def reference(self, form: Any) -> list[list[Tensor]]:
-        results = {}
+        results: dict[Any, Tensor] = {}
         for piece in form.pieces:
             values = self.reference_of(piece)
             for each in gradients_of(piece):
-                value = values[each]
-                results[each.result] = self._summed(value, form.run) if each.summed else value
-        return [[results[number]] for number in sorted(results)]
+                results[each.result] = values[each]
+                if each.sums is not None:
+                    results[each.sums] = self._summed(values[each], form.run)
+        return [[results[number]] for number in sorted(results.keys() - {None})]
 
     def _summed(self, value: Tensor, run: int) -> Tensor:
         dim, tokens = self.join_dim, value.shape[self.join_dim]
@@ -90,8 +93,9 @@ class Speller:
         self._results = results
 
     def gradient(self, gradient: Gradient | None) -> str:
-        out = self.program.activation(self._results[gradient.result] if gradient else None)
-        return template("Gradient", self.tile, out, bool(gradient and gradient.summed))
+        numbers = (gradient.result, gradient.sums) if gradient else (None, None)
+        outputs = (None if number is None else self._results[number] for number in numbers)
+        return template("Gradient", self.tile, *map(self.program.activation, outputs))
 
     def norm(self, form: NormBackward[Strided] | None) -> str:
         if form is None:
@@ -108,10 +112,6 @@ def shape_of(piece: Any) -> tuple[int, ...]:
 def runs_in(tokens: int, run: int) -> Any:
     """Never one, for torch compiles anew when a size becomes 1."""
     return 0 if guard_or_false(tokens == 0) else torch.sym_max((tokens + run - 1) // run, 2)
-
-
-def check_by_token(name: str, gradient: Gradient | None) -> None:
-    require(not (gradient and gradient.summed), name, "one for each token", gradient)
 
 
 def through_norm(gradient: Tensor, x: Tensor, form: NormBackward[Tensor], values: Values) -> Tensor:

@@ -21,7 +21,6 @@ from fx_fusion._library.backward.family import (
     BackwardFamily,
     Speller,
     Values,
-    check_by_token,
     runs_in,
     through_norm,
 )
@@ -42,7 +41,6 @@ class NormRopeBackwardFamily(BackwardFamily[NormRopeBackward[Strided]]):
         require(
             bool(piece.x) == bool(piece.norm), "x", "a tensor for a norm, and only then", piece.x
         )
-        check_by_token("x_gradient", piece.x_gradient)
         norm = piece.norm.norm if piece.norm else None
         norm_rope.check_piece(Heads(piece.gradient, norm, piece.rotation))
 

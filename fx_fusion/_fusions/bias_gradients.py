@@ -1,0 +1,74 @@
+"""The gradient of a bias in front of a site, which would take a pass of its own.
+
+Before                                              After
+    g, sums = backward(...)                             g, sums, more = backward(...)
+    weight = sum_runs(sums)                             weight, bias = sum_runs(sums, more)
+    bias = g.reshape(-1, columns).sum(0)
+"""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fx_fusion._forms import ACTIVATION_DTYPES, Gradient, Runs, SumRuns, gradients_of, map_gradients
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.calls import form_of, result_of, set_form
+from fx_fusion._library.backward.sum_runs import functional as sum_runs
+from fx_fusion._library.family import OPS
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import argument
+from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.sizes import Size, product
+
+
+def absorb_bias_gradients(graph: Graph, backward: Any) -> None:
+    """Only into a kernel that has sums already, as only that one takes its tokens in runs."""
+    build, token_dim = Builder(graph), OPS[backward.overloadpacket.__name__].family.join_dim
+    for call in graph.find_nodes(op="call_function", target=backward):
+        readers = nodes.consumers(call, lambda x: x.target is operator.getitem or _is_reshape(x))
+        finish = next((each for each in readers if each.target is sum_runs), None)
+        if finish is None:
+            continue
+        for gradient in gradients_of(form_of(call)):
+            own = gradient.sums is None and result_of(call, gradient.result)
+            if own and (total := _sum_of_rows(own, token_dim)) and finish < total:
+                _absorb(call, gradient, finish, total, build)
+
+
+def _is_reshape(node: Node) -> bool:
+    return op(node) in nodes.RESHAPES
+
+
+def _sum_of_rows(x: Node, token_dim: int) -> Node | None:
+    """The node that sums `x` over its tokens, and over all dimensions in front of them."""
+    columns = product(nodes.shape(x)[token_dim + 1 :])
+    for reader in nodes.consumers(x, _is_reshape):
+        is_sum = reader.target is aten.sum.dim_IntList and nodes.dtype(reader) in ACTIVATION_DTYPES
+        if is_sum and _columns_left_by(reader) == columns:
+            return reader
+    return None
+
+
+def _columns_left_by(total: Node) -> Size | None:
+    """None unless it sums the first dimensions."""
+    shape = nodes.shape(argument(total, "self"))
+    dims = sorted(dim % len(shape) for dim in argument(total, "dim") or ()) if shape else []
+    return product(shape[len(dims) :]) if dims and dims == list(range(len(dims))) else None
+
+
+def _absorb(call: Node, gradient: Gradient, finish: Node, total: Node, build: Builder) -> None:
+    summed = replace(gradient, sums=len(nodes.value(call)))
+    set_form(call, map_gradients(form_of(call), lambda x: summed if x == gradient else x))
+
+    build.anchor, build.origin = finish, total
+    sums = build.call(operator.getitem, call, summed.sums)
+    rows = build.call(aten.reshape.default, sums, (1, -1, nodes.numel(total)))
+    pieces = form_of(finish).pieces
+    set_form(finish, SumRuns((*pieces, Runs(rows, nodes.dtype(total)))))
+
+    build.anchor = total
+    result = build.call(operator.getitem, finish, len(pieces))
+    build.replace(total, build.call(aten.reshape.default, result, nodes.shape(total)))
+    nodes.erase_unused([total])
