@@ -3,10 +3,12 @@
 import re
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 # The first match wins. Inductor names its kernels after their neighbours, attention included.
@@ -68,12 +70,29 @@ def profiled(run: Callable[[], Any], device: str, repeats: int = 1) -> list[Kern
             for _ in range(repeats):
                 run()
             synchronize(device)
-    found = [
-        Kernel(round(us / repeats, 2), round(event.count / repeats), event.key)
-        for event in trace.key_averages()
-        if (us := event.device_time_total if on_gpu else event.self_cpu_time_total)
-    ]
+    times: dict[str, list[float]] = defaultdict(list)
+    for event, us in (gpu_times if on_gpu else _cpu_times)(trace.events()):
+        times[event.name].append(us)
+    found = (
+        Kernel(round(sum(each) / repeats, 2), round(len(each) / repeats), name)
+        for name, each in times.items()
+    )
     return sorted(found, reverse=True)
+
+
+def gpu_times(events: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    """A kernel that is launched early waits for the one before it. That time counts once."""
+    ends: dict[tuple[int, int], float] = defaultdict(float)
+    for event in sorted(events, key=lambda each: each.time_range.start):
+        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+            stream, span = (event.device_index, event.device_resource_id), event.time_range
+            start = max(span.start, ends[stream])
+            ends[stream] = max(span.end, start)
+            yield event, ends[stream] - start
+
+
+def _cpu_times(events: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    return ((event, event.self_cpu_time_total) for event in events)
 
 
 def peak_mib(run: Callable[[], Any], device: str) -> float | None:

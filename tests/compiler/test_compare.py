@@ -6,6 +6,8 @@ import time
 
 import pytest
 import torch
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 from blocks import Block, BrokenBlock, Stack, assert_close, block_inputs, modulate
 from harness import DEVICES
 from torch import nn
@@ -13,7 +15,7 @@ from torch._dynamo.testing import CompileCounter
 
 import fx_fusion
 from fx_fusion._compare import timing
-from fx_fusion._compare.clocks import Kernel
+from fx_fusion._compare.clocks import Kernel, gpu_times
 from fx_fusion._compare.compare import compare_backends, inductor
 from fx_fusion._compare.comparison import Column, Comparison
 from fx_fusion._compare.snapshot import Snapshot
@@ -193,3 +195,13 @@ def test_the_notes(ours, notes):
     )
     split = [data["inductor"][f"{kind}_ms"] for kind in ("time", "matmul", "attention", "glue")]
     assert split == [10, 7, 2, 1]
+
+
+def test_an_early_launch_counts_from_the_end_of_the_kernel_before_it():
+    def kernel(stream, start, end):
+        return FunctionEvent(
+            0, "kernel", 0, start, end, device_type=DeviceType.CUDA, device_resource_id=stream
+        )
+
+    events = [kernel(7, 20, 53), kernel(7, 0, 50), kernel(8, 30, 40), kernel(7, 60, 62)]
+    assert [us for _, us in gpu_times(events)] == [50, 3, 10, 2]
