@@ -70,8 +70,10 @@ class Launch(ir.ExternKernel):
 
         # Inductor drops a result that nothing reads, but the kernel still writes it.
         unread = [each for each in self.results if each.get_name() in V.graph.removed_buffers]
-        for each in unread:
-            wrapper.writeline(wrapper.make_buffer_allocation(each))
+        for each in self.results:
+            if each.get_name() in V.graph.removed_buffers or not each.should_allocate():
+                wrapper.allocated.add(each.get_name())
+                wrapper.writeline(wrapper.make_buffer_allocation(each))
         self.codegen_comment(wrapper, name)
         wrapper.writeline(f"{name}.launch({', '.join(arguments)})")
         for each in unread:
@@ -109,7 +111,8 @@ class _Result(ir.InputsKernel):
         return self.launch.get_operation_name()
 
     def should_allocate(self) -> bool:
-        return True
+        # In a backward, Inductor would keep a dead buffer for it through attention, the peak.
+        return not V.graph.is_backward
 
 
 def _place(x: Any) -> tuple[Sequence[Any], ...]:

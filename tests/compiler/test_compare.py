@@ -6,12 +6,12 @@ import time
 
 import pytest
 import torch
-from torch.autograd import DeviceType
-from torch.autograd.profiler_util import FunctionEvent
 from blocks import Block, BrokenBlock, Stack, assert_close, block_inputs, modulate
 from harness import DEVICES
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
 import fx_fusion
 from fx_fusion._compare import timing

@@ -25,10 +25,11 @@ from blocks import (
     tables,
 )
 from direct_on_cpu import directly
-from harness import DEVICES, everywhere, first_call, ops_called, run_compiled
+from harness import DEVICES, everywhere, first_call, ops_called, relative_error, run_compiled
 from torch._dynamo.utils import counters
 from torch._inductor.codegen.common import device_codegens, init_backend_registration
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.utils import run_and_get_code
 
 from fx_fusion import ops
 from fx_fusion._forms import Activation, Columns, codec
@@ -63,6 +64,22 @@ def test_like_calls_share_a_kernel_and_inductor_reuses_their_results(device):
     assert compiled.code.count("= FxFusionKernel(") < len(launches(compiled)) == 9
     results = [arguments[-1] for arguments in launches(compiled)]
     assert any(re.search(rf"{name} = .*# reuse", compiled.code) for name in results)
+
+
+def test_a_backward_keeps_no_dead_buffer_for_a_launch(device):
+    model, (x, *others) = Stack(3).to(device), block_inputs(device)
+
+    def gradients(run):
+        return torch.autograd.grad(run(x, *others).square().sum(), [x, *model.parameters()])
+
+    with torch.enable_grad():
+        x.requires_grad_()
+        got, (_, code) = run_and_get_code(gradients, torch.compile(model, backend="fx_fusion"))
+        want = gradients(model)
+    assert relative_error(got, want) < 1e-4
+    results = re.findall(r"_backward_\d+\.launch\(.*, (\w+)\)", code)
+    assert len(results) == 9
+    assert all(code.count(f" {name} = empty_strided") == 1 for name in results)
 
 
 def test_only_the_first_launch_with_a_size_makes_a_plan(device, monkeypatch):

@@ -207,7 +207,7 @@ def gated(new, width=520, tokens=18):
 
 
 case("gated_in_a_whole_block")(partial(gated, width=1544, tokens=17))
-case("gated_in_long_runs")(partial(gated, width=8, tokens=4099))
+case("gated_in_long_runs")(partial(gated, width=4104, tokens=331))
 case("gated_without_tokens")(partial(gated, tokens=0))
 
 

@@ -47,11 +47,11 @@ def test_the_token_count_does_not_change_the_source(call):
 
 def test_the_length_of_a_run_does_not_change_the_source():
     def backward(tokens):
-        build = partial(cases_backward.gated, width=8, tokens=tokens)
+        build = partial(cases_backward.gated, width=3072, tokens=tokens)
         return launches_of(lambda: cases_backward.run(build, Workspace("cpu", checking=False)))[1]
 
-    few, many = backward(64), backward(4096)
-    assert many.blocks < few.blocks * 4096 // 64
+    few, many = backward(8), backward(700)
+    assert many.blocks < 2 * 700 / 4  # so its runs are longer than the shortest
     assert few.source == many.source
 
 

@@ -105,7 +105,7 @@ def error_ratios(name, adapters, device, draws=16):
             for each in got
         ]
         squares += torch.tensor(errors)
-    return (squares[0] / squares[1]).sqrt()
+    return (squares[0] / squares[1]).sqrt()[squares.any(0)]  # a gradient of zero has no error
 
 
 @less_accurate

@@ -20,7 +20,7 @@ from fx_fusion._forms import (
     tensors_of,
 )
 from fx_fusion._library import checks, reference
-from fx_fusion._library.backward.autograd import Formula, Requests, Variable, same_sizes
+from fx_fusion._library.backward.autograd import Formula
 from fx_fusion._library.backward.family import (
     NO_STEP,
     BackwardFamily,
@@ -30,6 +30,7 @@ from fx_fusion._library.backward.family import (
     shape_of,
     through_norm,
 )
+from fx_fusion._library.backward.requests import Requests, Variable, same_sizes
 from fx_fusion._library.checks import require
 from fx_fusion._runtime.program import Program, template
 from fx_fusion._runtime.strided import Strided
@@ -174,22 +175,27 @@ def _backward(
     piece: Rows[Variable], total: Any, passed: Any, gradients: Sequence[Any], ask: Requests
 ) -> RowsBackward[Any]:
     x, shape, residual = piece.x, piece.x.shape, piece.residual
+    outer, scales = piece.norm, [each.scale for each in piece.modulations]
+    if len(scales) == 1:
+        outer, scales[0] = ask.folded(outer, scales[0])
     modulations = tuple(
         ModulationBackward(
-            gradient, each.scale, *(ask.of_coefficient(shape, x) for x in (each.scale, each.shift))
+            gradient, scale, *(ask.of_coefficient(shape, x) for x in (scale, each.shift))
         )
-        for each, gradient in zip(piece.modulations, gradients, strict=True)
+        for each, scale, gradient in zip(piece.modulations, scales, gradients, strict=True)
         if gradient is not None
     )
-    total, norm = (total, ask.of_norm(shape, piece.norm)) if modulations else (None, None)
+    total, norm = (total, ask.of_norm(shape, outer)) if modulations else (None, None)
     if residual is None or not (residual.gates or residual.norm):
         addends = (x, residual.base) if residual else (x,)
         return RowsBackward(modulations, ask.of_tensors(shape, *addends), total, norm, passed)
-    gate = residual.gates[0] if residual.gates else None
+    inner, gate = residual.norm, residual.gates[0] if residual.gates else None
+    if inner:
+        inner, gate = ask.folded(inner, gate)
     branch = BranchBackward(
         ask.of_tensors(shape, x),
         x if _reads_x(residual) else None,
-        ask.of_norm(shape, residual.norm),
+        ask.of_norm(shape, inner),
         gate,
         ask.of_coefficient(shape, gate),
     )

@@ -3,127 +3,23 @@
 from __future__ import annotations
 
 import abc
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_fusion._forms import (
-    Choice,
-    Coefficient,
-    Gradient,
-    Norm,
-    NormBackward,
     Role,
-    Runs,
-    SumRuns,
     codec,
     gradients_of,
     map_tensors,
     tensors_of,
 )
-from fx_fusion._library import reference
-from fx_fusion._library.backward import sum_runs
+from fx_fusion._library.backward import runs
+from fx_fusion._library.backward.requests import Requests, Variable, with_tensors
 from fx_fusion._library.family import LIBRARY, OPS, F
 from fx_fusion._torch import below_autograd
-
-# Each run writes a float32 row for each sum. Longer runs write less, but leave a GPU fewer blocks.
-_RUNS = (4, 8, 16, 32)
-_FEWEST_RUNS = 256
-_SYMBOLIC_RUN = 16
-
-
-@dataclass(eq=False)
-class Variable:
-    """One of a forward op's tensors. In the backward, `tensor` is None unless it was saved."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    is_wanted: bool
-    tensor: Tensor | None
-    gradient: Tensor | None = None
-
-    def add(self, gradient: Tensor) -> None:
-        if not self.is_wanted:
-            return
-        # Inductor would make a pass of a sum over dimensions of one.
-        is_whole = same_sizes(self.shape, gradient.shape)
-        gradient = gradient.reshape(self.shape) if is_whole else gradient.sum_to_size(self.shape)
-        self.gradient = gradient if self.gradient is None else self.gradient + gradient
-
-
-class Requests:
-    """The gradients to ask the backward op for, and where each of its results then goes."""
-
-    def __init__(self, token_dim: int) -> None:
-        self._token_dim = token_dim
-        self.receivers: list[Coefficient[Variable]] = []
-
-    def of_tensors(self, shape: Sequence[int], *given: Variable) -> Gradient | None:
-        """For tensors that all have the same gradient, of this shape."""
-        if not (wanted := [each for each in given if each.is_wanted]):
-            return None
-        return Gradient(self._number(Coefficient(tuple(wanted))), _dtype_for(wanted, shape))
-
-    def of_coefficient(
-        self, shape: Sequence[int], coefficient: Coefficient[Variable] | None
-    ) -> Gradient | None:
-        parts = [*tensors_of(coefficient)]
-        if coefficient is None or not any(each.is_wanted for each in parts):
-            return None
-        number = self._number(coefficient)
-        if all(map(self._is_shared_by_tokens, parts)):
-            return Gradient(None, sums=number)
-        return Gradient(number, torch.float32 if coefficient.tanh else _dtype_for(parts, shape))
-
-    def of_norm(
-        self, shape: Sequence[int], norm: Norm[Variable] | None
-    ) -> NormBackward[Variable] | None:
-        if norm is None:
-            return None
-        return NormBackward(
-            norm, *(self.of_coefficient(shape, x) for x in (norm.weight, norm.bias))
-        )
-
-    def _is_shared_by_tokens(self, x: Variable) -> bool:
-        dim = self._token_dim
-        return len(x.shape) < -dim or statically_known_true(x.shape[dim] == 1)
-
-    def _number(self, receiver: Coefficient[Variable]) -> int:
-        self.receivers.append(receiver)
-        return len(self.receivers) - 1
-
-
-def _dtype_for(parts: Sequence[Variable], shape: Sequence[int]) -> torch.dtype:
-    """Their own, unless the gradient has yet to be summed or cast."""
-    dtype = parts[0].dtype
-    is_final = all(x.dtype == dtype and same_sizes(x.shape, shape) for x in parts)
-    return dtype if is_final and dtype != torch.float64 else torch.float32
-
-
-def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
-    padded = (1,) * (len(second) - len(first)) + tuple(first)
-    return all(statically_known_true(a == b) for a, b in zip(padded, second, strict=True))
-
-
-def _to_terms(coefficient: Coefficient[Variable], gradient: Tensor) -> None:
-    if coefficient.tanh:
-        gradient = gradient * (1 - reference.evaluate(_with_tensors(coefficient)).square())
-    for term in coefficient.terms:
-        if isinstance(term, Choice):
-            mask: Any = term.mask.tensor
-            term.chosen.add(torch.where(mask, gradient, 0))
-            term.otherwise.add(torch.where(mask, 0, gradient))
-        else:
-            term.add(gradient)
-
-
-def _with_tensors(form: Any) -> Any:
-    return map_tensors(form, lambda x, _: x.tensor if isinstance(x, Variable) else x)
 
 
 class Formula(abc.ABC, Generic[F]):
@@ -222,31 +118,12 @@ def _by_kernel(
     if not pieces:
         return
     sums = [each.sums for each in gradients_of(pieces) if each.sums is not None]
-    run = _run_for(pieces, family.join_dim) if sums else 1
-    arguments = codec.arguments(_with_tensors(family.form_type(pieces, run)))
+    run = runs.length_for(pieces, family.join_dim) if sums else 1
+    arguments = codec.arguments(with_tensors(family.form_type(pieces, run)))
     results = getattr(torch.ops.fx_fusion, family.name)(*arguments)
-    totals = dict(zip(sums, _totals([results[at] for at in sums], family.join_dim), strict=True))
-    for at, (receiver, result) in enumerate(zip(ask.receivers, results, strict=True)):
-        _to_terms(receiver, totals.get(at, result))
-
-
-def _totals(sums: Sequence[Tensor], dim: int) -> list[Tensor]:
-    """`x.sum(dim, keepdim=True)` for each."""
-    if not sums or any(statically_known_true(x.numel() == 0) for x in sums):
-        return [x.sum(dim, keepdim=True) for x in sums]
-    pieces = tuple(Runs(x[None].flatten(dim + 1).flatten(0, -3)) for x in sums)
-    totals = sum_runs.functional(*codec.arguments(SumRuns(pieces)))
-    pairs = zip(sums, totals, strict=True)
-    return [total.view(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x, total in pairs]
-
-
-def _run_for(pieces: Sequence[Any], token_dim: int) -> int:
-    """The longest that leaves enough runs. A symbolic size gets no guard."""
-    shapes = [next(tensors_of(piece, Role.INPUT)).shape for piece in pieces]
-    counts = [math.prod(shape[: token_dim + 1]) for shape in shapes]
-    if not all(isinstance(count, int) for count in counts):
-        return _SYMBOLIC_RUN
-    return max((run for run in _RUNS if run * _FEWEST_RUNS <= max(counts)), default=_RUNS[0])
+    rows = [results[at] for at in sums]
+    totals = dict(zip(sums, runs.totals(rows, family.join_dim), strict=True))
+    ask.hand_out([totals.get(at, result) for at, result in enumerate(results)])
 
 
 def _by_reference(

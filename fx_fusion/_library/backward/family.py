@@ -25,7 +25,7 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling
 
 NO_STEP = "NoStep"
-_LONGEST_RUN = 1024
+LONGEST_RUN = 1024
 
 Values = dict[Gradient | None, Tensor]  # for each token. Under None is what nobody asked for
 
@@ -42,7 +42,7 @@ class BackwardFamily(Family[F]):
     def reference_of(self, piece: Any) -> Values: ...
 
     def check(self, form: Any) -> None:
-        require(1 <= form.run <= _LONGEST_RUN, "run", f"1 to {_LONGEST_RUN} tokens", form.run)
+        require(1 <= form.run <= LONGEST_RUN, "run", f"1 to {LONGEST_RUN} tokens", form.run)
         asked = (number for each in gradients_of(form) for number in (each.result, each.sums))
         numbers = sorted(number for number in asked if number is not None)
         is_numbered = numbers and numbers == list(range(len(numbers)))

@@ -16,7 +16,7 @@ from fx_fusion._forms import (
     tensors_of,
 )
 from fx_fusion._library import norm_rope, reference
-from fx_fusion._library.backward.autograd import Formula, Requests, Variable
+from fx_fusion._library.backward.autograd import Formula
 from fx_fusion._library.backward.family import (
     BackwardFamily,
     Speller,
@@ -24,6 +24,7 @@ from fx_fusion._library.backward.family import (
     runs_in,
     through_norm,
 )
+from fx_fusion._library.backward.requests import Requests, Variable
 from fx_fusion._library.checks import require
 from fx_fusion._runtime.program import Program, template
 from fx_fusion._runtime.strided import Strided
