@@ -49,13 +49,17 @@ def unquantised(settings: Settings) -> Settings:
     return replace(settings, use="lora" if has_adapters else "bf16") if quantisation else settings
 
 
-def add_adapters(block: nn.Module, layers: Container[nn.Module], rank: int = LORA_RANK) -> None:
+def add_adapters(
+    block: nn.Module, layers: Container[nn.Module], rank: int = LORA_RANK, alpha: int = 8
+) -> None:
     """A LoRA that stays unmerged, as it does wherever adapters are swapped."""
     import peft
 
     torch.manual_seed(0)  # the reference gets the same adapters
     names = [name for name, layer in block.named_modules() if layer in layers]
-    config = peft.LoraConfig(r=rank, target_modules=names, init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False
+    )
     peft.inject_adapter_in_model(config, block)
 
 

@@ -12,6 +12,7 @@ from fx_fusion._fusions import adaln_training
 from fx_fusion._fusions.bias_gradients import absorb_bias_gradients
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context
+from fx_fusion._fusions.gate_gradients import fuse_gate_gradients
 from fx_fusion._fusions.kernel import FED_BY_ELEMENTWISE, KernelFusion, stores_its_inputs
 from fx_fusion._library import adaln as library
 from fx_fusion._library.backward.adaln import functional as backward
@@ -50,6 +51,7 @@ class AdaLNFusion(KernelFusion[AdaLN[View]]):
         adaln_training.add_sums_again(graph)
         adaln_training.absorb_gradient_sums(graph)
         adaln_training.widen_gradients(graph)
+        fuse_gate_gradients(graph)
         absorb_bias_gradients(graph, backward)
 
     def rows(self, view: View, build: Builder) -> Node:

@@ -17,11 +17,11 @@ from benchmarks import uses
 
 
 @torch.no_grad()
-def build(name, dtype, *, adapters=False, device="cpu"):
+def build(name, dtype, *, adapters=False, device="cpu", alpha=8):
     model, inputs = ZOO[name](device, dtype)
     layers = uses.token_layers([model], partial(model, **inputs), uses.FEWEST_TINY_TOKENS)
     if adapters:
-        uses.add_adapters(model, layers, rank=4)
+        uses.add_adapters(model, layers, rank=4, alpha=alpha)
     return model.requires_grad_(True) if not adapters else model, inputs
 
 
@@ -68,26 +68,43 @@ def test_each_gradient_is_eagers_in_float32(name, adapters):
         assert ours is None or (ours - eagers).norm() <= 1e-4 * eagers.norm() + 1e-6 * size
 
 
-less_accurate = pytest.mark.xfail(raises=AssertionError, reason="see Training in docs/limits.md")
+ACCURACY_CASES = ["flux", "wan", "qwen_image", "z_image", "qwen3"]
 
 
-@less_accurate
-@pytest.mark.gpu
-@pytest.mark.parametrize("adapters", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", ["flux", "wan", "qwen_image", "z_image", "qwen3"])
-def test_gradients_are_as_accurate_as_inductors(name, adapters, record_property):
-    # cuDNN's gradients for FLUX are wrong in torch 2.11, under stock Inductor too.
+@pytest.fixture
+def sound_attention():
+    """cuDNN's gradients for FLUX are wrong in torch 2.11, under stock Inductor too."""
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        ratio = error_ratios(name, adapters, "cuda").max().item()
-    record_property("error_ratio", round(ratio, 3))
-    assert ratio <= 1.1
+        yield
 
 
-def error_ratios(name, adapters, device, draws=16):
-    """For each gradient. One draw of so small a model is noisy, so the errors are pooled."""
-    model, inputs = build(name, torch.bfloat16, adapters=adapters, device=device)
+@pytest.mark.gpu
+@pytest.mark.usefixtures("sound_attention")
+@pytest.mark.parametrize("adapters", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("name", ACCURACY_CASES)
+def test_gradients_are_as_accurate_as_inductors(name, adapters, record_property):
+    """The adapters have the benchmark's scale, a quarter."""
+    built = build(name, torch.bfloat16, adapters=adapters, device="cuda", alpha=1)
+    ours, stock, _ = gradient_errors(*built)
+    record_property("error_ratio", worst := (ours / stock).max().item())
+    assert worst <= 1.1
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("sound_attention")
+@pytest.mark.parametrize("name", ACCURACY_CASES[:2])
+def test_adapters_as_large_as_their_layers_are_as_accurate_as_in_eager(name, record_property):
+    """Such a term is rounded before the layer's is added to it; see Training in docs/limits.md."""
+    ours, stock, eager = gradient_errors(*build(name, torch.bfloat16, adapters=True, device="cuda"))
+    record_property("error_ratio", (ours / stock).max().item())
+    record_property("against_eager", worst := (ours / eager).max().item())
+    assert worst <= 1.1
+
+
+def gradient_errors(model, inputs, draws=64):
+    """Ours, Inductor's and eager's. One draw of so small a model is noisy, so they are pooled."""
     exact, squares = copy.deepcopy(model).double(), 0
-    compiled = torch.compile(model, backend="fx_fusion"), torch.compile(model)
+    runs = torch.compile(model, backend="fx_fusion"), torch.compile(model), model
     for _ in range(draws):
         inputs = tree_map_only(
             torch.Tensor, lambda x: torch.randn_like(x) if x.dtype == torch.bfloat16 else x, inputs
@@ -99,26 +116,25 @@ def error_ratios(name, adapters, device, draws=16):
         )
         want = gradients(exact, exact, wide)
         with everywhere():
-            got = [gradients(run, model, inputs) for run in compiled]
+            got = [gradients(run, model, inputs) for run in runs]
         errors = [
             [(a - b).square().sum() for a, b in zip(each, want, strict=True) if b is not None]
             for each in got
         ]
         squares += torch.tensor(errors)
-    return (squares[0] / squares[1]).sqrt()[squares.any(0)]  # a gradient of zero has no error
+    return squares[:, squares.any(0)].sqrt()  # a gradient of zero has no error
 
 
-@less_accurate
 @pytest.mark.gpu
 def test_200_steps_follow_eagers_loss_as_closely_as_inductor_does(record_property):
-    """Float32 weights under autocast. Rounding noise is chaotic, so the seeds are pooled."""
+    """Float32 weights under autocast. One seed's distance varies by a third, so many are pooled."""
     model, inputs = build("wan", torch.float32, device="cuda")
     start = copy.deepcopy(model.state_dict())
 
     def curve(run, seed):
-        model.load_state_dict(start)
-        optimiser, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True), []
         torch.manual_seed(seed)
+        model.load_state_dict({key: x + 0.002 * torch.randn_like(x) for key, x in start.items()})
+        optimiser, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True), []
         for _ in range(200):
             x = torch.randn_like(inputs["hidden_states"])
             with torch.autocast("cuda", torch.bfloat16):
@@ -131,7 +147,7 @@ def test_200_steps_follow_eagers_loss_as_closely_as_inductor_does(record_propert
 
     runs = model, torch.compile(model, backend="fx_fusion"), torch.compile(model)
     with everywhere():
-        eager, ours, stock = (torch.stack([curve(run, seed) for seed in range(3)]) for run in runs)
+        eager, ours, stock = (torch.stack([curve(run, seed) for seed in range(24)]) for run in runs)
     assert (eager[:, -10:].mean(1) < eager[:, :10].mean(1) / 4).all()
     distances = relative_error(ours, eager), relative_error(stock, eager)
     record_property("distances", distances)

@@ -132,7 +132,7 @@ def test_token_counts_may_change():
     compiled = torch.compile(function, backend=graphs, dynamic=True)
     for tokens in (5, 11):
         assert_no_worse_than_eager(function, compiled, arguments(tokens=tokens, learns_gate=True))
-    assert graphs.count == 1 and len(graphs.kernels) == 4
+    assert graphs.count == 1 and len(graphs.kernels) == 4 + 1  # the last gate has no norm
 
 
 @pytest.mark.slow
