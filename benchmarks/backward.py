@@ -27,7 +27,9 @@ CASES = [f"{site}_{learns}" for site in _MOVED for learns in ("frozen", "learned
 def steps(name: str, settings: Settings) -> Steps:
     site_name, _, learns = name.rpartition("_")
     device, is_learned = settings.device, learns == "learned"
-    site = SITES[site_name]._replace(tokens=max(SITES[site_name].tokens, 8192))
+    site = SITES[site_name]
+    # A batch of two, as stock Inductor 2.11 fails on the gradient of a [1, 1, width] tensor.
+    site = site._replace(batch=2, tokens=max(site.batch * site.tokens, 8192) // 2)
     site = site.shrunk() if settings.tiny else site
     backward = partial(_backward, site.inputs(device), is_learned)
     rows: dict[str, Row] = {}
@@ -46,9 +48,12 @@ def steps(name: str, settings: Settings) -> Steps:
     micros = measure.medians(timers, 1 if settings.tiny else ROUNDS)
     roof = roof_bytes / micros.pop("roof")
     want = _backward(site.inputs(device), is_learned, site.fn, torch.float64)()
-    moved = _MOVED[site_name][is_learned] * site.inputs("meta")[0].nbytes
+    first, *others = site.inputs("meta")
+    tables = sum(x.nbytes for x in others if x.shape != first.shape)
+    moved = _MOVED[site_name][is_learned] * first.nbytes + tables
     for variant, us in micros.items():
         rows[variant].update(us=us, mb=moved / 1e6, of_roof=moved / us / roof)
+        rows[variant]["fused"] = measure.any_ours(measure.kernels(runs[variant], device))
         rows[variant]["error"] = measure.error(runs[variant](), want)
     yield rows
 
@@ -61,8 +66,6 @@ def _backward(
 
     def leaf(x: Tensor) -> Tensor:
         is_wanted = x.shape == inputs[0].shape or (is_learned and x.dtype == torch.bfloat16)
-        # In torch 2.11, stock Inductor fails on the gradient of a [1, 1, width] tensor.
-        x = x.flatten() if x.shape[:-1] == (1, 1) else x
         return x.detach().to(dtype or x.dtype).requires_grad_(is_wanted)
 
     leaves = list(map(leaf, inputs))
