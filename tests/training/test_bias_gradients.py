@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BATCH, HEAD, TOKENS, WIDTH, assert_close, heads, modulate, norm_rope, tables
+from blocks import BATCH, HEAD, TOKENS, WIDTH, heads, modulate, norm_rope, tables
 from harness import relative_error
-from trained import Graphs, check, step
+from trained import Graphs, check, check_token_counts, step
 
 from fx_fusion._forms import gradients_of
 
@@ -60,12 +60,7 @@ def test_any_other_sum_is_left(shape):
 
 
 def test_one_graph_serves_every_token_count():
-    graphs = Graphs()
-    compiled = torch.compile(gated, backend=graphs)
-    for tokens in (5, 16, 77):
-        args = gated_arguments(tokens)
-        torch._dynamo.mark_dynamic(args[0], 1)
-        assert_close(step(compiled, args), step(gated, args))
+    graphs = check_token_counts(gated, gated_arguments)
     assert (graphs.count, absorbed(graphs)) == (1, 1)
 
 

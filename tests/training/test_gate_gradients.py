@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BATCH, TOKENS, WIDTH, assert_close, modulate
-from trained import Graphs, check, step
+from blocks import BATCH, TOKENS, WIDTH, modulate
+from trained import check, check_token_counts
 
 
 def block(x, scale, shift, gate, weight, bias, before=lambda y: y, after=lambda y: y):
@@ -30,12 +30,7 @@ def test_one_kernel_gives_the_branch_the_gate_and_the_bias(tokens):
 
 
 def test_one_graph_serves_every_token_count():
-    graphs = Graphs()
-    compiled = torch.compile(block, backend=graphs)
-    for tokens in (5, 16, 77):
-        args = arguments(tokens)
-        torch._dynamo.mark_dynamic(args[0], 1)
-        assert_close(step(compiled, args), step(block, args))
+    graphs = check_token_counts(block, arguments)
     assert (graphs.count, len(lone_gates(graphs))) == (1, 1)
 
 

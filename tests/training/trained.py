@@ -85,3 +85,14 @@ def check(function, *args):
     ]
     assert_close(got, want)
     return graphs
+
+
+def check_token_counts(function, arguments):
+    """`arguments(tokens)` has the tokens in dimension 1 of its first. Returns the graphs."""
+    graphs = Graphs()
+    compiled = torch.compile(function, backend=graphs)
+    for tokens in (5, 16, 77):
+        args = arguments(tokens)
+        torch._dynamo.mark_dynamic(args[0], 1)
+        assert_close(step(compiled, args), step(function, args))
+    return graphs
