@@ -35,7 +35,7 @@ class Operands:
 
     def note(self, obstacle: Unproved | None) -> None:
         if isinstance(obstacle, Fold):
-            self.folds.append(obstacle)
+            self.folds.append(obstacle.kept())
 
     def activation(self, element: Element, axes: Sequence[Axis]) -> Element:
         """Where the very values of `element` lie, with adjacent channels if possible."""

@@ -93,7 +93,7 @@ def follow(
         try:
             element, rounded = rule(last.element), last.rounded
         except Unproved as obstacle:
-            return Trail(tuple(steps), obstacle)
+            return Trail(tuple(steps), obstacle.kept())
         if nodes.dtype(element.node) != (dtype := nodes.dtype(node)):
             if not (nodes.is_float(node) and nodes.is_float(element.node)):
                 break

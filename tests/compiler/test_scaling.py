@@ -1,5 +1,7 @@
 """Our passes take time in proportion to the graph. Calls are counted, as a clock is noisy."""
 
+import contextlib
+import gc
 import sys
 
 import pytest
@@ -9,6 +11,7 @@ from harness import everywhere
 
 import fx_fusion
 from fx_fusion._inductor import dry_run
+from fx_fusion.patterns.algebra.unproved import Unproved
 
 
 def writes(x, weight, count):
@@ -45,25 +48,9 @@ def chain_of_splits(x, weight, count):
     return out
 
 
-def calls_in_our_passes(function, count):
-    calls = 0
-
-    def note(*_):
-        nonlocal calls
-        calls += 1
-
-    def counted(graph_pass):
-        def run(graph):
-            sys.setprofile(note)
-            try:
-                graph_pass(graph)
-            finally:
-                sys.setprofile(None)
-
-        return run
-
+def run_passes(function, count, around):
     def backend(module, inputs):
-        hooks = {name: counted(each) for name, each in fx_fusion.options().items()}
+        hooks = {name: around()(each) for name, each in fx_fusion.options().items()}
         dry_run.run_passes_only(module, inputs, hooks)
         return module
 
@@ -71,14 +58,56 @@ def calls_in_our_passes(function, count):
     with everywhere(), torch.no_grad():
         compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
         compiled(torch.randn(BATCH, 2 * count, WIDTH), torch.randn(WIDTH, WIDTH), count)
+
+
+def calls_in_our_passes(function, count):
+    calls = 0
+
+    def note(*_):
+        nonlocal calls
+        calls += 1
+
+    @contextlib.contextmanager
+    def counting():
+        sys.setprofile(note)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    run_passes(function, count, counting)
     return calls
 
 
+each_function = pytest.mark.parametrize(
+    "function", [writes, updates, chain_of_cats, splits, chain_of_splits]
+)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [writes, updates, chain_of_cats, splits, chain_of_splits])
+@each_function
 def test_four_times_the_graph_takes_at_most_five_times_the_work(function):
     _, small, large = (calls_in_our_passes(function, count) for count in (2, 24, 96))
     assert large < 5 * small
+
+
+@each_function
+def test_no_failed_proof_is_left_in_a_cycle(function):
+    """Such garbage brings on full collections, whose time follows the whole process's heap."""
+    left = []
+
+    @contextlib.contextmanager
+    def uncollected():
+        gc.collect()
+        gc.disable()
+        try:
+            yield
+            left.append(sum(issubclass(type(each), Unproved) for each in gc.get_objects()))
+        finally:
+            gc.enable()
+
+    run_passes(function, 3, uncollected)
+    assert set(left) == {0}
 
 
 @pytest.mark.slow
