@@ -32,7 +32,16 @@ struct GeluTanh {
   // (1 + tanh(u)) / 2 is the sigmoid of 2u. The chip's own tanh would save an instruction, but in
   // the negative tail its error is all that is left of 1 + tanh(u).
   static __device__ __forceinline__ float quick(float x) {
-    return damped(x, x * fmaf(-2 * kLog2E * kCubic, x * x, -2 * kLog2E * kLinear));
+    return damped(x, power(x));
+  }
+
+  static __device__ __forceinline__ float slope(float x) {
+    const float sigmoid = damped(1.f, power(x));
+    return fmaf(sigmoid * (1.f - sigmoid) * x, fmaf(6 * kCubic, x * x, 2 * kLinear), sigmoid);
+  }
+
+  static __device__ __forceinline__ float power(float x) {
+    return x * fmaf(-2 * kLog2E * kCubic, x * x, -2 * kLog2E * kLinear);
   }
 };
 
@@ -50,6 +59,11 @@ struct Gelu {
     for (int i = 1; i < 8; ++i) power = fmaf(power, fabsf(x), kTerms[i]);
     const float tail = quick_exp2(power);
     return x * (x < 0.f ? tail : 1.f - tail);
+  }
+
+  static __device__ __forceinline__ float slope(float x) {
+    const float density = 0.3989422804014327f * quick_exp2(-0.5f * kLog2E * x * x);
+    return fmaf(x, density, 0.5f * (1.f + erff(x * 0.7071067811865476f)));
   }
 };
 

@@ -31,6 +31,7 @@ _DOWN = (aten.mm, aten.bmm)
 _LAYOUT = (aten.reshape, aten.permute)
 _MOST_FACTORS = 3
 _MOST_GRADIENTS = 16
+_SMALL_TERM = 8  # a product this many times shallower than another is an adapter's
 _DEEPEST_BASE = 24  # steps from its input, through a quantiser, a matmul and its scales
 
 
@@ -70,11 +71,18 @@ def _sum_of_gradients(root: Node, inner: set[Node]) -> Site[Linear[View]] | None
     ]
     if len(set(map(_shape, products))) != 1 or nodes.dtype(root) == torch.float16:
         return None
-    inner.update(adds, matmuls)
     # Each partial sum is rounded, so the adapters' small terms go first.
-    return _site(
-        root, Linear(None, tuple(sorted(products, key=lambda p: example_size(p.x.shape[1]))))
-    )
+    products.sort(key=_depth)
+    is_even = _depth(products[-2]) * _SMALL_TERM > _depth(products[-1])
+    readers = nodes.consumers(root, nodes.is_view)
+    if is_even and all(nodes.namespace(each) != "fx_fusion" for each in readers):
+        return None  # Inductor's float32 sum is more accurate, and no op of ours makes it a pass
+    inner.update(adds, matmuls)
+    return _site(root, Linear(None, tuple(products)))
+
+
+def _depth(product: Product[View]) -> int:
+    return example_size(product.x.shape[1])
 
 
 def _readers_of_scaled(mul: Node, taken: set[Node]) -> Iterator[Site[Linear[View]]]:

@@ -10,8 +10,11 @@ Exported programs store these class and field names. Add fields with defaults; n
 from fx_fusion._forms.activation import Activation, Columns, Function
 from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
 from fx_fusion._forms.backward import (
+    ActivationBackward,
     AdaLNBackward,
     BranchBackward,
+    ColumnsBackward,
+    Gelu,
     Gradient,
     HeadsBackward,
     ModulationBackward,
@@ -56,6 +59,7 @@ __all__ = [
     "OPERAND_DTYPES",
     "SATURATING_DTYPES",
     "Activation",
+    "ActivationBackward",
     "AdaLN",
     "AdaLNBackward",
     "Addend",
@@ -64,9 +68,11 @@ __all__ = [
     "Codes",
     "Coefficient",
     "Columns",
+    "ColumnsBackward",
     "Field",
     "Form",
     "Function",
+    "Gelu",
     "Gradient",
     "Heads",
     "HeadsBackward",

@@ -1,18 +1,20 @@
-"""The forms of `fx_fusion::norm_rope_backward`, `adaln_backward` and `sum_runs`.
+"""The forms of the backward ops, and of `fx_fusion::sum_runs`.
 
-The inputs of the first two are the gradients of the forward's results. They name only those tensors
-of the forward that they read, so that no other has to be saved.
+A backward op's inputs are the gradients of the forward's results. It names only those tensors of
+the forward that it reads, so that no other has to be saved.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 import torch
 
 from fx_fusion._forms.common import Coefficient, Norm
 from fx_fusion._forms.form import Form, Input, Stream, T, fields_of
 from fx_fusion._forms.norm_rope import Rotation
+
+Gelu = Literal["gelu_tanh", "gelu"]
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,22 @@ class RowsBackward(Form, Generic[T]):
 @dataclass(frozen=True)
 class AdaLNBackward(Form, Generic[T]):
     pieces: tuple[RowsBackward[T], ...]
+    run: int = 1  # the tokens in a run
+
+
+@dataclass(frozen=True)
+class ColumnsBackward(Form, Generic[T]):
+    """The backward of `function(x)`."""
+
+    gradient: Input[T]
+    x_gradient: Gradient
+    x: Stream[T]
+    function: Gelu
+
+
+@dataclass(frozen=True)
+class ActivationBackward(Form, Generic[T]):
+    pieces: tuple[ColumnsBackward[T], ...]
     run: int = 1  # the tokens in a run
 
 

@@ -20,8 +20,10 @@ import torch
 from fx_fusion._forms.activation import Activation, Columns
 from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
 from fx_fusion._forms.backward import (
+    ActivationBackward,
     AdaLNBackward,
     BranchBackward,
+    ColumnsBackward,
     Gradient,
     HeadsBackward,
     ModulationBackward,
@@ -45,7 +47,7 @@ _STORED = (
     Columns, Activation,
     Gradient, NormBackward, HeadsBackward, NormRopeBackward,
     ModulationBackward, BranchBackward, RowsBackward, AdaLNBackward,
-    Runs, SumRuns,
+    ColumnsBackward, ActivationBackward, Runs, SumRuns,
 )  # fmt: skip
 _FORMS = {form.__name__: form for form in _STORED}
 # Every dtype parses, so that the op's own check can name the argument that has a wrong one.

@@ -12,15 +12,14 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES, Gradient, Runs, SumRuns, gradients_of, map_gradients
+from fx_fusion._forms import Gradient, Runs, SumRuns, gradients_of, map_gradients
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.calls import form_of, result_of, set_form
+from fx_fusion._fusions.summed import sum_of_rows
 from fx_fusion._library.backward.sum_runs import functional as sum_runs
 from fx_fusion._library.family import OPS
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
-from fx_fusion.patterns.graph.sizes import Size, product
 
 
 def absorb_bias_gradients(graph: Graph, backward: Any) -> None:
@@ -33,29 +32,12 @@ def absorb_bias_gradients(graph: Graph, backward: Any) -> None:
             continue
         for gradient in gradients_of(form_of(call)):
             own = gradient.sums is None and result_of(call, gradient.result)
-            if own and (total := _sum_of_rows(own, token_dim)) and finish < total:
+            if own and (total := sum_of_rows(own, token_dim)) and finish < total:
                 _absorb(call, gradient, finish, total, build)
 
 
 def _is_reshape(node: Node) -> bool:
     return op(node) in nodes.RESHAPES
-
-
-def _sum_of_rows(x: Node, token_dim: int) -> Node | None:
-    """The node that sums `x` over its tokens, and over all dimensions in front of them."""
-    columns = product(nodes.shape(x)[token_dim + 1 :])
-    for reader in nodes.consumers(x, _is_reshape):
-        is_sum = reader.target is aten.sum.dim_IntList and nodes.dtype(reader) in ACTIVATION_DTYPES
-        if is_sum and _columns_left_by(reader) == columns:
-            return reader
-    return None
-
-
-def _columns_left_by(total: Node) -> Size | None:
-    """None unless it sums the first dimensions."""
-    shape = nodes.shape(argument(total, "self"))
-    dims = sorted(dim % len(shape) for dim in argument(total, "dim") or ()) if shape else []
-    return product(shape[len(dims) :]) if dims and dims == list(range(len(dims))) else None
 
 
 def _absorb(call: Node, gradient: Gradient, finish: Node, total: Node, build: Builder) -> None:

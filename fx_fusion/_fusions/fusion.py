@@ -45,7 +45,7 @@ class Fusion(abc.ABC, Generic[F]):
         """Puts in `scan` what the other fusions may take on. Not called if the flag is off."""
 
     def refine(self, graph: Graph) -> None:
-        """Improves its differentiable ops in one half of a training graph."""
+        """Does what can be done in one half of a training graph only once autograd has run."""
 
     def why_not(self, site: Site[F]) -> str | None:
         """Why its op cannot compute the site."""

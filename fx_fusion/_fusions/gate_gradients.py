@@ -27,14 +27,13 @@ from fx_fusion._forms import (
     map_tensors,
 )
 from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.summed import pays
 from fx_fusion._library.backward import runs
 from fx_fusion._library.backward.adaln import functional as backward
 from fx_fusion._library.backward.sum_runs import functional as sum_runs
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
-from fx_fusion.patterns.graph.nodes import aten, op
-
-_LAYOUT = {*nodes.RESHAPES, aten.permute}
+from fx_fusion.patterns.graph.nodes import aten
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ def fuse_gate_gradients(graph: Graph) -> None:
     build, first_write = Builder(graph), nodes.first_write(graph)
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         site = next(_sites_at(total), None)
-        if site and _kind(site.gradient) in fused and site.anchor < first_write and _pays(site):
+        fits = site and _kind(site.gradient) in fused and site.anchor < first_write
+        if site and fits and pays(site.branch, site.gradient, site.x):
             _replace(site, build)
 
 
@@ -92,21 +92,6 @@ def _sites_at(total: Node) -> Iterator[_Gated]:
                 is_in_order = all(user > site.anchor for user in (*branch.users, *total.users))
                 if nodes.shape(gate) == row and nodes.value(branch).is_contiguous() and is_in_order:
                     yield site
-
-
-def _pays(site: _Gated) -> bool:
-    """Whether all three tensors are in memory anyway."""
-    readers = nodes.consumers(site.branch, lambda node: op(node) in _LAYOUT)
-    return any(op(each) is aten.mm for each in readers) and all(
-        map(_is_stored, (site.gradient, site.x))
-    )
-
-
-def _is_stored(x: Node) -> bool:
-    *_, source = nodes.origins(x, {*nodes.RESHAPES, aten.slice})
-    is_result = source.target is operator.getitem and source.all_input_nodes[0].target is backward
-    is_stored = source.op == "placeholder" or is_result or op(source) in (aten.mm, aten.addmm)
-    return is_stored and nodes.strides(x)[-1] == 1
 
 
 def _replace(site: _Gated, build: Builder) -> None:

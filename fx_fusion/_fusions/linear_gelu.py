@@ -1,15 +1,18 @@
 """A tanh GELU as the epilogue of its matmul."""
 
 from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fx_fusion._fusions import gelu_timing
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, Fusion
+from fx_fusion._fusions.gelu_gradients import fuse_gelu_gradients
 from fx_fusion._fusions.kernel import why_not_in
 from fx_fusion._fusions.linear_sum import emit_sum
+from fx_fusion._library.backward import activation as backward
 from fx_fusion._library.linear import linear_gelu
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
@@ -24,9 +27,13 @@ _Site = Site[Linear[View]]
 
 class LinearGeluFusion(Fusion[Linear[View]]):
     flag = "linear_gelu"
+    twins: ClassVar = {backward.functional: backward.in_place}
 
     def find(self, scan: Scan) -> Iterable[_Site | Declined]:
         return find_linear_gelu(scan)
+
+    def refine(self, graph: Graph) -> None:
+        fuse_gelu_gradients(graph)
 
     def why_not(self, site: _Site) -> str | None:
         if (dtype := nodes.dtype(site.replaced[0])) == torch.float32:

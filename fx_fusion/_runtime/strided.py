@@ -38,6 +38,12 @@ class Strided:
         offset = self.offset + index * self.strides[-1]
         return replace(self, shape=self.shape[:-1], strides=self.strides[:-1], offset=offset)
 
+    def in_strips(self, width: int) -> Strided:
+        """With the last dimension as two, of which the inner has `width` columns."""
+        (*rows, columns), (*by_row, step) = self.shape, self.strides
+        shape, strides = (*rows, columns // width, width), (*by_row, width * step, step)
+        return replace(self, shape=shape, strides=strides)
+
     def permute(self, order: Sequence[int]) -> Strided:
         """Adds dimensions in front first, as broadcasting would."""
         added = len(order) - len(self.shape)

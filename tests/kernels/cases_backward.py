@@ -9,11 +9,13 @@ from float64_formulas import cat, exact
 from torch import bfloat16, float16, float32, float64
 
 from fx_fusion._forms import (
+    ActivationBackward,
     AdaLN,
     AdaLNBackward,
     Addend,
     BranchBackward,
     Choice,
+    ColumnsBackward,
     Gradient,
     Heads,
     HeadsBackward,
@@ -312,6 +314,23 @@ def stored_and_summed(build, space):
             space.assert_gradient(results[each.sums], want, float32)
 
 
+def through_a_gelu(function, shape, space, dtype=bfloat16, lay="dense", in_place=False):
+    gradient, x = space.random(shape, dtype, lay).add_(1), space.random(shape, dtype, lay).mul_(3)
+    exact = x.cpu().double().requires_grad_()
+    value = torch.nn.functional.gelu(exact, approximate="none" if function == "gelu" else "tanh")
+    (want,) = torch.autograd.grad(value, exact, gradient.cpu().double())
+    piece = ColumnsBackward(gradient, Gradient(0, dtype, 1), x, function)
+    arguments = codec.arguments(ActivationBackward((piece,), run=7))
+    space.remember()
+    if in_place:
+        got, sums = gradient, *torch.ops.fx_fusion.activation_backward_(*arguments)
+    else:
+        got, sums = torch.ops.fx_fusion.activation_backward(*arguments)
+    space.assert_untouched(but=[gradient] * in_place)
+    space.assert_gradient(got, want, dtype)
+    space.assert_gradient(sums.cpu().double().sum(-2).float(), want.sum(-2), float32)
+
+
 def summed_runs(shapes, space, lay="dense"):
     dtypes = (float32, bfloat16, float16)
     xs = [space.random(shape, float32, lay).add_(1) for shape in shapes]
@@ -325,6 +344,12 @@ def summed_runs(shapes, space, lay="dense"):
 CASES |= {
     "rows_with_biases": partial(stored_and_summed, rows_with_biases),
     "heads_with_a_bias": partial(stored_and_summed, heads_with_a_bias),
+    "gelu_tanh": partial(through_a_gelu, "gelu_tanh", (2, 19, 768)),
+    "gelu_tanh_in_place": partial(
+        through_a_gelu, "gelu_tanh", (30, 80), lay="ringed", in_place=True
+    ),
+    "gelu_in_float32": partial(through_a_gelu, "gelu", (3, 5, 512), dtype=float32),
+    "gelu_of_an_odd_width": partial(through_a_gelu, "gelu", (9, 37), dtype=float16, lay="odd_rows"),
     "runs_of_three_lengths": partial(summed_runs, [(2, 1, 64), (1, 256, 32), (1, 531, 96)]),
     "runs_of_odd_widths": partial(summed_runs, [(3, 40, 9), (1, 2100, 1), (2, 7, 34)]),
     "runs_off_alignment": partial(summed_runs, [(2, 33, 64)], lay="odd_rows"),

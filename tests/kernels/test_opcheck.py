@@ -8,10 +8,12 @@ from torch import bfloat16, float32
 
 from fx_fusion._forms import (
     Activation,
+    ActivationBackward,
     AdaLN,
     AdaLNBackward,
     BranchBackward,
     Columns,
+    ColumnsBackward,
     Gradient,
     Heads,
     HeadsBackward,
@@ -72,6 +74,11 @@ def adaln_backward(new):
     return codec.arguments(AdaLNBackward((piece,), run=8))
 
 
+def activation_backward(new):
+    piece = ColumnsBackward(new(2, 21, 24), Gradient(0, bfloat16, 1), new(2, 21, 24), "gelu")
+    return codec.arguments(ActivationBackward((piece,), run=8))
+
+
 def sum_runs(new):
     pieces = Runs(new(2, 5, 24, dtype=float32)), Runs(new(1, 3, 64, dtype=float32), bfloat16)
     return codec.arguments(SumRuns(pieces))
@@ -108,6 +115,8 @@ SAMPLES = {
     "activation": activation,
     "norm_rope_backward": norm_rope_backward,
     "adaln_backward": adaln_backward,
+    "activation_backward": activation_backward,
+    "activation_backward_": activation_backward,
     "sum_runs": sum_runs,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,

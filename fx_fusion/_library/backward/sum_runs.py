@@ -4,7 +4,6 @@ Inductor would take one or two launches for each.
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -57,9 +56,7 @@ class SumRunsFamily(Family[SumRuns[Strided]]):
 
 def _in_strips(x: Strided, width: int) -> Strided:
     """`[groups, runs, columns]` as `[groups, strips, runs, width]`."""
-    (groups, runs, columns), (by_group, by_run, step) = x.shape, x.strides
-    shape = (groups, columns // width, runs, width)
-    return replace(x, shape=shape, strides=(by_group, width * step, by_run, step))
+    return x.in_strips(width).permute((0, 2, 1, 3))
 
 
 functional = SumRunsFamily().define_op(in_place=False)
