@@ -53,7 +53,8 @@ def steps(name: str, settings: Settings) -> Steps:
     moved = _MOVED[site_name][is_learned] * first.nbytes + tables
     for variant, us in micros.items():
         rows[variant].update(us=us, mb=moved / 1e6, of_roof=moved / us / roof)
-        rows[variant]["fused"] = measure.any_ours(measure.kernels(runs[variant], device))
+        found = measure.kernels(runs[variant], device)
+        rows[variant].update(fused=measure.any_ours(found), glue=found)
         rows[variant]["error"] = measure.error(runs[variant](), want)
     yield rows
 

@@ -1,6 +1,8 @@
 """Where a real block's GPU time goes: matmul, attention, and the glue, which is all the rest."""
 
+import copy
 import json
+import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,8 @@ from fx_fusion._compare.clocks import KINDS, kind_of
 
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
-HOST_TURNS, HOST_CALLS = 15, 3
+HOST_CALLS, FEWEST_HOST_TURNS, HOST_SECONDS = 3, 15, 1  # for each variant
+DRAWS = 4  # of the incoming gradient. In one, the error ratio of a small tensor varies by a tenth
 SLOW_SECONDS = 0.1  # Inductor's int8 weight-only matmul takes that long, and gets fewer turns
 # Inductor's glue ÷ ours, by use, block and card.
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
@@ -71,6 +74,34 @@ def _profile(run: Callable[[], Any], device: str) -> Row:
     }
 
 
+def _host_times(runs: dict[str, Callable[[], Any]], device: str, turns: int) -> dict[str, Row]:
+    """A host's speed drifts, so the ratio is taken within each turn."""
+    timers = {each: partial(measure.host_us, run, device, HOST_CALLS) for each, run in runs.items()}
+    samples = measure.turns(timers, turns)
+    rows = {each: {"host_us": statistics.median(x[each] for x in samples)} for each in runs}
+    for each, row in rows.items() if "inductor" in runs else ():
+        row["host_ratio"] = statistics.median(x[each] / x["inductor"] for x in samples)
+    return rows
+
+
+def _accuracy(
+    runs: dict[str, Callable[..., Any]], reference: Callable[..., Any], is_training: bool
+) -> dict[str, Row]:
+    draws = [{"draw": draw} for draw in range(DRAWS)] if is_training else [{}]
+    squares: dict[str, Any] = dict.fromkeys(runs, 0)
+    for draw in draws:
+        want = reference(**draw)
+        for each, run in runs.items():
+            squares[each] += measure.errors(run(**draw), want).square() / len(draws)
+    rows = {each: {"error": own.max().sqrt().item()} for each, own in squares.items()}
+    for each, row in rows.items() if "inductor" in runs else ():
+        ratios = (squares[each] / squares["inductor"]).sqrt()
+        row["error_ratio"] = ratios.max().item()
+        if is_training:
+            row["gradient_ratio"] = ratios[len(want.results) :].max().item()
+    return rows
+
+
 def _step(
     block: torch.nn.Module, args: Any, kwargs: Any, settings: Settings, dtype: torch.dtype
 ) -> training.Step:
@@ -93,7 +124,7 @@ def steps(name: str, settings: Settings) -> Steps:
     uses.apply(settings, [block], partial(block, *args, **kwargs))
     step = _step(block, args, kwargs, settings, torch.bfloat16)
     rows: dict[str, Row] = {}
-    runs: dict[str, Callable[[], Any]] = {}
+    runs: dict[str, Callable[..., Any]] = {}
     others = ("eager", "tuned", "no_linear_gelu", "no_adaln")
     for variant in settings.pick(("inductor", "ours"), others):
         with variants.attempt(rows, variant):
@@ -101,36 +132,28 @@ def steps(name: str, settings: Settings) -> Steps:
     yield None
 
     runs = variants.warmed_up(runs, rows)
-    is_slow = any(measure.seconds(run, device) > SLOW_SECONDS for run in runs.values())
-    turns = 1 if settings.tiny or is_slow else HOST_TURNS
-    timers = {each: partial(measure.host_us, run, device, HOST_CALLS) for each, run in runs.items()}
-    host = measure.medians(timers, turns)
-    totals = measure.interleaved(
-        runs, device, 3 if is_slow else TURNS, 2 * max(host.values(), default=0)
-    )
+    seconds = max((measure.seconds(run, device) for run in runs.values()), default=1)
+    is_slow = seconds > SLOW_SECONDS
+    turns = max(FEWEST_HOST_TURNS, round(HOST_SECONDS / (HOST_CALLS * seconds)))
+    host = _host_times(runs, device, 1 if settings.tiny or is_slow else turns)
+    head_start = 2 * max((each["host_us"] for each in host.values()), default=0)
+    totals = measure.interleaved(runs, device, 3 if is_slow else TURNS, head_start)
     yield None
 
     count = 1 if is_slow else ROUNDS
     rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(count)]
-    results = {}
     for variant, run in runs.items():
         samples = sorted((each[variant] for each in rounds), key=lambda row: row["glue_us"])
-        rows[variant].update(samples[count // 2], total_us=totals[variant], host_us=host[variant])
+        rows[variant].update(samples[count // 2], total_us=totals[variant], **host[variant])
         rows[variant]["peak_mib"] = measure.peak_mib(run, device)
-        results[variant] = run()
     if "ours" in runs and device == "cuda":
         rows["ours"]["target"] = target(settings.use, name, torch.cuda.get_device_name())
     # The reference is unquantised fp32: attention in float64 would store its whole score matrix.
     if (plain := uses.unquantised(settings)) != settings:
         block = load(name, device, settings.tiny)[0]
         uses.apply(plain, [block], partial(block, *args, **kwargs))
-    want = _step(block.float(), args, kwargs, settings, torch.float32)(block)
-    errors = {variant: measure.errors(got, want) for variant, got in results.items()}
-    for variant, own in errors.items():
-        rows[variant]["error"] = own.max().item()
-        if "inductor" in errors:
-            ratios = own / errors["inductor"]
-            rows[variant]["error_ratio"] = ratios.max().item()
-            if isinstance(want, training.Trained):
-                rows[variant]["gradient_ratio"] = ratios[len(want.results) :].max().item()
+    exact = copy.deepcopy(block).float()
+    reference = partial(_step(exact, args, kwargs, settings, torch.float32), exact)
+    for variant, row in _accuracy(runs, reference, uses.is_training(settings)).items():
+        rows[variant].update(row)
     yield rows

@@ -30,6 +30,13 @@ def medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}
 
 
+def turns(timers: Mapping[str, Timer], rounds: int) -> list[dict[str, float]]:
+    """A sample of each timer for each round, in shuffled order."""
+    shuffle = random.Random(0).sample
+    orders = (shuffle(list(timers), len(timers)) for _ in range(rounds))
+    return [{name: timers[name]() for name in order} for order in orders]
+
+
 def interleaved(
     runs: Mapping[str, Callable[[], Any]], device: str, rounds: int, head_start_us: float
 ) -> dict[str, float]:

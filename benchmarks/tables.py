@@ -15,6 +15,7 @@ COLUMNS = {
     "mb": ("MB", ".1f"),
     "us": ("µs", ".1f"),
     "host_us": ("Host µs", ".1f"),
+    "host_ratio": ("Host ÷ Inductor's", ".3f"),
     "step_ms": ("Step ms", ".1f"),
     "glue_us": ("Glue µs", ".0f"),
     "speedup": ("Inductor ÷ this", ".3f"),

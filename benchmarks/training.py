@@ -1,5 +1,6 @@
 """One forward and backward of a block, or one step of a model with its optimiser."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-Step = Callable[[Callable[..., Any]], Any]  # runs a block, compiled or not, once
+Step = Callable[..., Any]  # runs a block, compiled or not, once
 
 
 class Trained(NamedTuple):
@@ -35,13 +36,16 @@ def block_step(
     args, kwargs = cast((leaves(list(args)), leaves(kwargs)))
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     wanted = [each for each in (*tensors, *block.parameters()) if each.requires_grad]
-    torch.manual_seed(0)  # the reference gets the same seeds
-    seeds = [torch.randn_like(each, dtype=torch.bfloat16).to(each.dtype) for each in outputs]
+
+    @functools.lru_cache(1)
+    def seeds(draw: int) -> list[Tensor]:
+        torch.manual_seed(draw)  # the reference gets the same
+        return [torch.randn_like(each, dtype=torch.bfloat16).to(each.dtype) for each in outputs]
 
     @torch.enable_grad()
-    def step(run: Callable[..., Any]) -> Trained:
+    def step(run: Callable[..., Any], draw: int = 0) -> Trained:
         results = tree_leaves(run(*args, **kwargs))
-        gradients = torch.autograd.grad(results, wanted, seeds, allow_unused=True)
+        gradients = torch.autograd.grad(results, wanted, seeds(draw), allow_unused=True)
         return Trained([x.detach() for x in results], [x for x in gradients if x is not None])
 
     return step

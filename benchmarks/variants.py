@@ -28,7 +28,7 @@ def options(variant: str, device: str) -> dict[str, Any]:
         return {"coordinate_descent_tuning": True} if variant == "tuned" else {}
     import fx_fusion
 
-    with fx_fusion.config.patch(devices=(device,), training=True, **OURS[variant]):
+    with fx_fusion.config.patch(devices=(device,), **OURS[variant]):
         ours = fx_fusion.options()
     # No cache key knows of the patched policy. Other options also make Dynamo compile anew.
     return {**ours, **UNCACHED} if variant == "forced" else ours

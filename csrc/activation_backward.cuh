@@ -14,10 +14,10 @@ struct ActivationBackward {
     Tile::take_turn();
     const Tile run(words, block);
     XGradient x_gradient(run);
-    Run::for_each_token(run, [&](Tile tile, bool has_next) {
+    Run::for_each_token(run, [&](Tile tile, u32 to_next) {
       const auto incoming = tile.template fetch<Incoming>();
       const auto x = tile.template fetch<X>();
-      if (has_next) prefetch_next<Incoming, X>(tile);
+      prefetch_next<Incoming, X>(tile, to_next);
       Tile slopes = tile;
       slopes.assign(x);
       slopes.for_each_value([](float& value, int, int, int) { value = Function::slope(value); });

@@ -101,14 +101,13 @@ struct AdaLNBackward {
   static __device__ __forceinline__ void run_steps(const Tile& run, Norm norm, Branch branch,
                                                    Modulations... modulations) {
     SumGradient sum_gradient(run);
-    Run::for_each_token(run, [&](Tile tile, bool has_next) {
+    Run::for_each_token(run, [&](Tile tile, u32 to_next) {
       const auto sum = tile.template fetch_if_present<Sum>();
       (modulations.fetch(tile), ...);
       const auto passed = tile.template fetch_if_present<Passed>();
       if constexpr (kPresent<Branch>) branch.fetch(tile);
-      if (has_next) {
-        prefetch_next<Sum, Passed, typename Branch::Input, typename Modulations::Input...>(tile);
-      }
+      using BranchInput = typename Branch::Input;
+      prefetch_next<Sum, Passed, BranchInput, typename Modulations::Input...>(tile, to_next);
 
       Tile gradient = tile;
       gradient.for_each_value([](float& g, int, int, int) { g = -0.f; });  // an addend that folds

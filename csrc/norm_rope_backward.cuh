@@ -22,11 +22,11 @@ struct NormRopeBackward {
     const Tile run(words, block);
     Norm norm(run);
     XGradient x_gradient(run);
-    Run::for_each_token(run, [&](Tile tile, bool has_next) {
+    Run::for_each_token(run, [&](Tile tile, u32 to_next) {
       const auto incoming = tile.template fetch<Incoming>();
       const auto x = tile.template fetch_if_present<X>();
       const Rotation rotation(tile);
-      if (has_next) prefetch_next<Incoming, X>(tile);
+      prefetch_next<Incoming, X>(tile, to_next);
       if constexpr (kPresent<Norm>) {
         tile.assign(x);
         if constexpr (kRotateFirst) rotation.apply(tile);

@@ -81,7 +81,7 @@ def current_settings() -> Settings:
 
 def _defaults() -> dict[str, Any]:
     fusions = {each.flag: True for each in FUSIONS}
-    others = {"inplace": True, "training": False, "rotate_shards": False, "strict": False}
+    others = {"inplace": True, "training": True, "rotate_shards": False, "strict": False}
     return {"enabled": False, **fusions, **others, "devices": ("cuda",)}
 
 

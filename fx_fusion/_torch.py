@@ -15,8 +15,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def current_raw_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+def raw_stream_getter() -> Callable[[int], int]:
+    """From a device to its current stream. A torch without CUDA lacks it."""
+    return torch._C._cuda_getCurrentRawStream
 
 
 def empty_on_gpu(

@@ -19,8 +19,8 @@ OUR_CALL = (
 
 
 def everywhere(**flags):
-    """The config under which the CPU fuses too, on the reference ops, and so does training."""
-    return fx_fusion.config.patch(**{"devices": ("cuda", "cpu"), "training": True, **flags})
+    """The config under which the CPU fuses too, on the reference ops."""
+    return fx_fusion.config.patch(**{"devices": ("cuda", "cpu"), **flags})
 
 
 @dataclass

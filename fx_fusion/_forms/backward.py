@@ -22,7 +22,7 @@ class Gradient(Form):
     """Asks for a gradient as the op's results of these numbers.
 
     `result` has the shape of the piece, and `dtype`. `sums` has a float32 row for each run of
-    tokens, and at least two.
+    tokens, and at least two. Of `n` runs, each has every `n`th token.
     """
 
     result: int | None

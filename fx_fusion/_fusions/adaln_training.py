@@ -18,6 +18,7 @@ from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 
 _VIEWS = {*nodes.RESHAPES, aten.slice}
+_CAST = prims.convert_element_type.default
 
 
 def add_sums_again(graph: Graph) -> None:
@@ -56,9 +57,15 @@ def widen_gradients(graph: Graph) -> None:
     """So that the stream's gradient is not rounded at each of a long row of sites.
 
     Where one op's rounded gradient is passed to a second, and from there only to a third, the
-    second keeps it in float32. Inductor skips such a rounding too.
+    second keeps it in float32. So does the op at which the stream's gradient starts. Inductor skips
+    such a rounding too.
     """
-    for call in graph.find_nodes(op="call_function", target=backward):
+    calls = graph.find_nodes(op="call_function", target=backward)
+    for call in calls:
+        form = form_of(call)
+        set_form(call, replace(form, pieces=tuple(map(_before_round_trip, form.pieces))))
+        nodes.erase_unused(piece.passed for piece in form.pieces if piece.passed)
+    for call in calls:
         form = form_of(call)
         set_form(call, replace(form, pieces=tuple(_widened(call, x) for x in form.pieces)))
 
@@ -92,12 +99,14 @@ def _add_for(piece: Rows[Node], total: Node, reader: Node, build: Builder) -> No
 
 
 def _sum_of(piece: Any, dtype: torch.dtype, build: Builder) -> Node:
-    cast, add = prims.convert_element_type.default, functools.partial(build.call, aten.add.Tensor)
+    add = functools.partial(build.call, aten.add.Tensor)
 
     def wide(term: Node | Choice[Node]) -> Node:
         if isinstance(term, Choice):
             return build.call(aten.where.self, term.mask, wide(term.chosen), wide(term.otherwise))
-        return term if nodes.dtype(term) == torch.float32 else build.call(cast, term, torch.float32)
+        return (
+            term if nodes.dtype(term) == torch.float32 else build.call(_CAST, term, torch.float32)
+        )
 
     def gated(x: Node, gate: Coefficient[Node]) -> Node:
         value = functools.reduce(add, map(wide, gate.terms))
@@ -106,7 +115,7 @@ def _sum_of(piece: Any, dtype: torch.dtype, build: Builder) -> Node:
         return build.call(aten.mul.Tensor, x, value)
 
     branch = functools.reduce(gated, piece.residual.gates, wide(piece.x))
-    return build.call(cast, add(branch, wide(piece.residual.base)), dtype)
+    return build.call(_CAST, add(branch, wide(piece.residual.base)), dtype)
 
 
 def _continue_from(before: Any, total: Node, call: Node) -> None:
@@ -146,16 +155,35 @@ def _absorbing(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
     return replace(piece, passed=other)
 
 
+def _before_round_trip(piece: RowsBackward[Node]) -> RowsBackward[Node]:
+    """A sum that the model takes in float32 passes its gradient on through two exact casts."""
+    passed = piece.passed
+    if passed and passed.target is _CAST and _is_widening(wide := passed.all_input_nodes[0]):
+        source = wide.all_input_nodes[0]
+        if _is_like(source, passed) and not nodes.is_elementwise(source):
+            return replace(piece, passed=source)
+    return piece
+
+
+def _is_widening(node: Node) -> bool:
+    return node.target is _CAST and nodes.dtype(node) == torch.float32
+
+
 def _widened(call: Node, piece: RowsBackward[Node]) -> RowsBackward[Node]:
-    asked, passed = piece.total_gradient, piece.passed
-    if not (asked and passed and (own := result_of(call, asked.result))):
+    asked = piece.total_gradient
+    own = asked and result_of(call, asked.result)
+    if not (asked and own) or (piece.passed and not _is_rounded_by_a_site(piece.passed)):
         return piece
-    *_, source = nodes.origins(passed, {*_VIEWS, *nodes.SLICES, operator.getitem})
     readers = nodes.consumers(own, nodes.is_view)
-    is_rounded = source.target is backward and nodes.dtype(passed).itemsize == 2
-    if is_rounded and all(each.target is backward for each in readers):
+    others = [each for each in readers if each.target is not backward]
+    if len(others) < len(readers) and all(map(_is_widening, others)):
         return replace(piece, total_gradient=replace(asked, dtype=torch.float32))
     return piece
+
+
+def _is_rounded_by_a_site(gradient: Node) -> bool:
+    *_, source = nodes.origins(gradient, {*_VIEWS, *nodes.SLICES, operator.getitem})
+    return source.target is backward and nodes.dtype(gradient).itemsize == 2
 
 
 def _is_like(x: Node, own: Node) -> bool:

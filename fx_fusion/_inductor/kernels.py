@@ -69,15 +69,16 @@ class Launch(ir.ExternKernel):
             arguments.append(f"sizes=({', '.join(symbols)},)")
 
         # Inductor drops a result that nothing reads, but the kernel still writes it.
-        unread = [each for each in self.results if each.get_name() in V.graph.removed_buffers]
-        for each in self.results:
-            if each.get_name() in V.graph.removed_buffers or not each.should_allocate():
-                wrapper.allocated.add(each.get_name())
-                wrapper.writeline(wrapper.make_buffer_allocation(each))
+        results = {each.get_name(): each for each in self.results}
+        unread = [buffer for buffer in results if buffer in V.graph.removed_buffers]
+        for buffer, result in results.items():
+            if buffer in unread or not result.should_allocate():
+                wrapper.allocated.add(buffer)
+                wrapper.writeline(wrapper.make_buffer_allocation(result))
         self.codegen_comment(wrapper, name)
         wrapper.writeline(f"{name}.launch({', '.join(arguments)})")
-        for each in unread:
-            wrapper.writeline(wrapper.make_buffer_free(each))
+        for buffer in unread:
+            wrapper.writeline(wrapper.make_buffer_free(results[buffer]))
 
     def _define(self, wrapper: Any, places: list[Any], symbols: list[str]) -> str:
         """Writes the `Kernel` at the top of the module, once for all like calls, and names it."""
@@ -88,6 +89,7 @@ class Launch(ir.ExternKernel):
         )
         function = f"lambda {', '.join(symbols)}".rstrip() + f": [{layouts}]"
         source = f"FxFusionKernel({self.op_name!r}, {self.form!r}, {self.input_count}, {function})"
+        source += f"  # on {self.get_device()}"  # each device needs a kernel of its own
         if source not in wrapper.src_to_kernel:
             name = f"fx_fusion_{self.op_name}_{wrapper.next_kernel_suffix()}"
             wrapper.src_to_kernel[source] = name

@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch._ops import OpOverload
 
 from fx_fusion._inductor.kernels import realised
-from fx_fusion._library.linear import linear_cat, linear_gelu, linear_sum, linear_sum_
+from fx_fusion._library.linear import beta_for, linear_cat, linear_gelu, linear_sum, linear_sum_
 
 
 @dataclass(frozen=True)
@@ -100,25 +100,28 @@ def _tensors(total: Sum) -> list[Any]:
 def _write_calls(kernel: Any, wrapper: Any, out: str | None) -> None:
     names, total = [each.codegen_reference() for each in kernel.inputs], kernel.total
     addend = None if total.addend is None else names.pop()
+    target: Any = out or addend
+    start, beta = (target, 0.0) if addend is None else (addend, 1.0)  # with 0, it is not read
     kernel.codegen_comment(wrapper)
     for at, product in enumerate(total.products):
         gelu = total.gelu and at == len(total.products) - 1
-        target: Any = out or addend
-        call = _call(target, addend, names[2 * at], names[2 * at + 1], product.alpha, gelu)
+        tensors = start, names[2 * at], names[2 * at + 1]
+        call = _call(target, tensors, product.alpha, int(beta) if gelu else beta, gelu)
         wrapper.writeline(call if at else f"{call}  # {kernel.label}")
-        addend = target
+        # A beta of 1 is faster, and in a backward it is accurate enough.
+        start, beta = target, 1 if V.graph.is_backward else beta_for(product.x.get_dtype())
 
 
-def _call(out: str, addend: str | None, x: str, weight: str, alpha: float, gelu: bool) -> str:
+def _call(out: str, tensors: Sequence[str], alpha: float, beta: float, gelu: bool) -> str:
     """Autocast leaves a call with `out` alone."""
-    if addend is None and alpha == 1 and not gelu:
-        return f"torch.mm({x}, {weight}, out={out})"
+    if (alpha, beta, gelu) == (1, 0, False):
+        return f"torch.mm({', '.join(tensors[1:])}, out={out})"
     options = [
-        *(["beta=0"] if addend is None else []),  # so what `out` holds is not read
+        *([f"beta={beta!r}"] if beta != 1 else []),
         *([f"alpha={alpha!r}"] if alpha != 1 else []),
         *(["use_gelu=True"] if gelu else []),
     ]
-    arguments = ", ".join([addend or out, x, weight, *options, f"out={out}"])
+    arguments = ", ".join([*tensors, *options, f"out={out}"])
     return f"torch.{'_addmm_activation' if gelu else 'addmm'}({arguments})"
 
 

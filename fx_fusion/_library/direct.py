@@ -4,8 +4,7 @@ Compile caches and saved functions hold that code. Keep this module's name and t
 `Kernel` and `Kernel.launch`, and add only arguments that have defaults.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from operator import add
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +12,16 @@ from torch import Tensor
 
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import OPS, Result
+from fx_fusion._runtime.program import Submit
 from fx_fusion._torch import is_profiling, profile_event, reinterpret
 
 # A dtype, a shape, strides, and the offset in elements from the tensor that is passed.
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
 # A launcher, and each offset in bytes.
-_Prepared = tuple[Callable[[Iterable[int]], None], list[int]]
+_Prepared = tuple[Submit, list[int]]
 
 _MOST_PREPARED = 4096
-_address = Tensor.data_ptr
+_LOW_BITS = 15  # of an address, on which the choice of kernel depends
 
 
 class Kernel:
@@ -36,18 +36,22 @@ class Kernel:
     ) -> None:
         self._op, self._event = OPS[op], f"fx_fusion::{op}"
         self._form, self._inputs, self._layouts = form, inputs, layouts
-        self._prepared: dict[Any, _Prepared] = {}
+        self._prepared: dict[Any, _Prepared] = {}  # by sizes and alignments
+        self._aligned: dict[tuple[int, ...], _Prepared] = {}  # those for the usual case, by sizes
 
     def launch(self, *tensors: Tensor, sizes: tuple[int, ...] = ()) -> None:
-        """`tensors` are the base of each layout, and then the results that are to be filled."""
-        addresses = [*map(_address, tensors)]
-        key = (sizes, tensors[0].get_device(), *[address & 15 for address in addresses])
-        launcher, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
-        if is_profiling():
-            with profile_event(self._event):
-                launcher(map(add, addresses, offsets))
-        else:
-            launcher(map(add, addresses, offsets))
+        """`tensors` are the base of each layout, and then the results that are to be filled.
+
+        They are on the same device in every call.
+        """
+        if (usual := self._aligned.get(sizes)) and not is_profiling():
+            submit, offsets = usual
+            if submit(tensors, offsets, _LOW_BITS):
+                return
+        key = (sizes, *[tensor.data_ptr() & _LOW_BITS for tensor in tensors])
+        submit, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
+        with profile_event(self._event):
+            submit(tensors, offsets)
 
     def _prepare(self, key: Any, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> _Prepared:
         layouts = self._layouts(*sizes)
@@ -60,7 +64,10 @@ class Kernel:
         prepared = plan.launcher, offsets + [0] * len(results)
         if len(self._prepared) >= _MOST_PREPARED:
             self._prepared.clear()
+            self._aligned.clear()
         self._prepared[key] = prepared
+        if not any(key[1:]):
+            self._aligned[sizes] = prepared
         return prepared
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -19,7 +19,7 @@ from fx_fusion._forms import Role, codec, tensors_of
 from fx_fusion._library.checks import check_devices, require
 from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
-from fx_fusion._runtime.program import Launch, Program
+from fx_fusion._runtime.program import Launch, Program, Submit
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._torch import empty_on_gpu
 
@@ -152,11 +152,11 @@ class Plan:
         return program.finish()
 
     @functools.cached_property
-    def launcher(self) -> Callable[[Iterable[int]], None]:
+    def launcher(self) -> Submit:
         from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
 
         if not any(all(output.shape) for parts in self.outputs for output in parts):
-            return lambda pointers: None
+            return lambda tensors, offsets, zero_bits=0: True
         return Launcher(self.launch(), self.device.index).submit
 
     @functools.cached_property
@@ -205,11 +205,10 @@ class Op:
     def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
         from fx_fusion._runtime.driver import on_device
 
-        plan, pointers = self.plan(inputs, operands, form)
+        plan, _ = self.plan(inputs, operands, form)
         device = plan.device.index
         fresh = [empty_on_gpu(each.shape, each.strides, each.dtype, device) for each in plan.fresh]
-        pointers += map(Tensor.data_ptr, fresh)
-        on_device(device, plan.launcher, pointers)
+        on_device(device, plan.launcher, inputs + operands + fresh)
         return fresh if self._returns else None
 
     def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:

@@ -28,6 +28,15 @@ LIBRARY.define(f"linear_sum_(Tensor(a!) addend, {_SUM}) -> ()", tags=_TAGS)
 LIBRARY.define("joined_rows(Tensor[] matmuls) -> Tensor", tags=_TAGS)
 
 
+def beta_for(dtype: torch.dtype) -> float:
+    """What a sum is multiplied by as a further product is added to it.
+
+    With exactly 1, cuBLAS rounds a 16-bit product before it adds it. The next float32 prevents
+    that, and is too near to change a 16-bit number.
+    """
+    return 1 + 2**-23 if dtype.itemsize == 2 else 1
+
+
 def _gelu_reference(bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     product = torch.addmm(bias.float(), x.float(), weight.float())
     return torch.nn.functional.gelu(product, approximate="tanh").to(x.dtype)
@@ -75,11 +84,13 @@ def _accumulate(
 ) -> None:
     """Autocast leaves a call with `out` alone."""
     has_epilogue = gelu and out.is_cuda and xs[-1].shape[1] > 0
+    start, beta = (out, 0.0) if addend is None else (addend, 1.0)
     for left, (x, weight, alpha) in enumerate(zip(xs, weights, alphas, strict=True), 1 - len(xs)):
-        add = addmm_tanh_gelu if has_epilogue and left == 0 else torch.addmm
-        start = out if addend is None else addend
-        add(start, x, weight, beta=int(addend is not None), alpha=alpha, out=out)
-        addend = out
+        if has_epilogue and left == 0:  # which needs a beta of 1, and rounds once anyway
+            addmm_tanh_gelu(start, x, weight, beta=int(beta), alpha=alpha, out=out)
+        else:
+            torch.addmm(start, x, weight, beta=beta, alpha=alpha, out=out)
+        start, beta = out, beta_for(out.dtype)
     if gelu and not has_epilogue:
         torch.ops.aten.gelu_(out, approximate="tanh")
 

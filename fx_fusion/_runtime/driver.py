@@ -1,60 +1,75 @@
 """Loads and launches kernels through the CUDA driver, on torch's current stream."""
 
+import array
 import contextlib
 import ctypes
 import functools
-import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver
+from torch import Tensor
 
 from fx_fusion._runtime import nvrtc
-from fx_fusion._runtime.program import Launch
-from fx_fusion._torch import current_raw_stream
+from fx_fusion._runtime.program import Launch, Submit
+from fx_fusion._torch import raw_stream_getter
 
 _EARLY_LAUNCH_ARCH = 90  # as in `wait_for_earlier_kernels`
 _DRIVER_API = 11080  # the first with cuLaunchKernelEx
 
 
 class Launcher:
-    """A launch that is ready but for its addresses. Several threads may use it at once."""
+    """A launch that is ready but for its addresses. Several threads may use it at once.
+
+    The thread's current context must be on the device, as in Inductor's code.
+    """
 
     def __init__(self, launch: Launch, device: int) -> None:
-        self._name = launch.name
+        self._name, self._device = launch.name, device
         self._config, self._stream = _configuration(launch, device), 0
-        self._device = device
-        self._words = (ctypes.c_int64 * len(launch.words))(*launch.words)
-        self._parameters = ctypes.c_void_p(ctypes.addressof(self._words))
-        self._fill = struct.Struct(f"{launch.pointers}Q").pack_into
+        self._current_stream = raw_stream_getter()
+        self._words = array.array("q", launch.words)
+        self._parameters = ctypes.c_void_p(self._words.buffer_info()[0])
         function = int(_load(launch.source, launch.name, device))
         arguments = self._config.getPtr(), function, ctypes.addressof(self._parameters), None
-        self._start = functools.partial(_launch_kernel(), *map(ctypes.c_void_p, arguments))
+        self._start = functools.partial(
+            _launch_kernel(), *map(ctypes.c_void_p.from_param, arguments)
+        )
         self._lock = threading.Lock()
 
-    def submit(self, pointers: Iterable[int]) -> None:
-        """The thread's current context must be on the device, as in Inductor's code."""
-        stream = current_raw_stream(self._device)
+    def submit(self, tensors: Sequence[Tensor], offsets: Sequence[int], zero_bits: int = 0) -> bool:
+        """Gives the kernel each tensor's address plus its offset in bytes.
+
+        False, with nothing launched, if a tensor's address has one of `zero_bits`.
+        """
+        # Between matmuls the caches are cold, and each further builtin or call costs a microsecond.
+        words, at, bits = self._words, 0, 0
         with self._lock:
-            if stream != self._stream:
+            for tensor in tensors:
+                address = tensor.data_ptr()
+                words[at] = address + offsets[at]
+                bits |= address
+                at += 1
+            if bits & zero_bits:
+                return False
+            if (stream := self._current_stream(self._device)) != self._stream:
                 self._config.hStream, self._stream = driver.CUstream(stream), stream
-            self._fill(self._words, 0, *pointers)
-            status = self._start()
-        if status:
-            name = driver.CUresult(status).name
-            raise RuntimeError(f"fx_fusion: launching {self._name} failed with {name}")
+            if status := self._start():
+                name = driver.CUresult(status).name
+                raise RuntimeError(f"fx_fusion: launching {self._name} failed with {name}")
+        return True
 
 
-def on_device(device: int, submit: Callable[[list[int]], None], pointers: list[int]) -> None:
+def on_device(device: int, submit: Submit, tensors: list[Tensor]) -> None:
     """Submits from any thread, whatever its current context is."""
     context, current = _primary_context(device), int(driver.cuCtxGetCurrent()[1] or 0)
     # A green context has a default stream of its own, which pushing ours would leave.
     if current == context or (current and int(*_call("cuCtxGetDevice")) == device):
-        submit(pointers)
+        submit(tensors, [0] * len(tensors))
     else:  # another device is current, or this thread has not used CUDA yet
         with _inside(context):
-            submit(pointers)
+            submit(tensors, [0] * len(tensors))
 
 
 def driver_version() -> str:

@@ -1,7 +1,9 @@
 """Spells a form as a C++ type, and gathers the words that the type will read at run time."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 
@@ -49,6 +51,14 @@ class Launch:
     words: tuple[int, ...]
 
 
+class Submit(Protocol):
+    """Starts a `Launch`; see `Launcher.submit`."""
+
+    def __call__(
+        self, tensors: Sequence[torch.Tensor], offsets: Sequence[int], zero_bits: int = 0
+    ) -> bool: ...
+
+
 def template(name: str, *arguments: str | int | bool) -> str:
     spelled = (str(each).lower() if isinstance(each, bool) else str(each) for each in arguments)
     return f"{name}<{', '.join(spelled)}>"
@@ -85,8 +95,8 @@ class Program:
         traits = tiling.is_even, "Role::streamed" if work.streams else "Role::activation"
         return self._alias("Tile", template("Tile", at, tiling.threads, *shape, *traits))
 
-    def run(self, tokens: int, length: int) -> str:
-        return template("Run", self._append(tokens, length), length > 1)
+    def run(self, tokens: int, runs: int, length: int) -> str:
+        return template("Run", self._append(tokens, runs, length), length > 1)
 
     def scalar(self, value: float | None) -> str:
         if value is None:

@@ -27,9 +27,11 @@ def direct_on_cpu():
         yield
 
 
-def _launch(plan, addresses):
+def _launch(plan, tensors, offsets, zero_bits=0):
     """Like a kernel, it knows only its plan and the addresses."""
-    addresses = list(addresses)
+    if any(each.data_ptr() & zero_bits for each in tensors):
+        return False
+    addresses = [each.data_ptr() + offset for each, offset in zip(tensors, offsets, strict=True)]
     assert len(addresses) == len(plan.layouts) + len(plan.fresh)
 
     def tensor_at(layout, _field=None):
@@ -44,3 +46,4 @@ def _launch(plan, addresses):
     for outputs, pieces in zip(plan.outputs, values, strict=True):
         for output, value in zip(outputs, pieces, strict=True):
             tensor_at(output).copy_(value)
+    return True

@@ -10,7 +10,7 @@ from direct_on_cpu import directly
 from harness import DEVICES, everywhere, first_call, relative_error, run_compiled
 
 from fx_fusion._inductor import matmuls
-from fx_fusion._library.linear import linear_cat, linear_gelu
+from fx_fusion._library.linear import linear_cat, linear_gelu, linear_sum
 
 
 @pytest.fixture(params=DEVICES)
@@ -65,6 +65,18 @@ def test_the_gelu_stays_in_its_matmul(device, options):
     assert (compiled.ops, library_calls(compiled)) == (["linear_gelu"], ["_addmm_activation"])
     exact = model(*(each.double() for each in args))
     assert relative_error(compiled.output, exact) <= 1.1 * relative_error(model(*args), exact)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_last_product_is_not_rounded_on_its_own(device, dtype, is_compiled):
+    def model(low, up, x, weight):
+        return linear_sum(None, [low, x], [up, weight], [0.25, 1.0], False)
+
+    args = [each.to(dtype) for each in new(device, (128, 8), (8, 256), (128, 256), (256, 256))]
+    got = run_compiled(model, *args).output if is_compiled else model(*args)
+    exact = model(*(each.double() for each in args))
+    assert relative_error(got, exact) <= 1.05 * relative_error(exact.to(dtype), exact)
 
 
 def test_the_op_keeps_its_edge_cases(device):

@@ -123,7 +123,7 @@ def test_it_leaves_no_compiled_code_and_no_dynamic_shapes_behind():
 
 
 def test_grad_mode_gets_a_reason_to_act_on():
-    with torch.enable_grad():
+    with torch.enable_grad(), fx_fusion.config.patch(training=False):
         report = fx_fusion.explain(Block(), *block_inputs())
     assert report.counts["norm_rope"] == 2
     assert all("torch.no_grad()" in row.reason for row in report.sites if row.kind == "norm_rope")

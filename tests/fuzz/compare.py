@@ -153,7 +153,7 @@ def _compiling(outcomes):
 
     torch.compiler.reset()
     with (
-        fx_fusion.config.patch(devices=("cuda", "cpu"), training=True),
+        fx_fusion.config.patch(devices=("cuda", "cpu")),
         torch._dynamo.config.patch(_DYNAMO),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch._inductor.config.patch(_INDUCTOR | {"post_grad_custom_post_pass": note_fused_ops}),

@@ -309,8 +309,9 @@ def stored_and_summed(build, space):
     space.assert_untouched()
     for each in gradients_of(form):
         if each.result is not None:
-            runs = results[each.result].cpu().double().split(form.run, 1)
-            want = torch.stack([run.sum(1) for run in runs], 1)
+            stored = results[each.result].cpu().double()
+            runs = -(-stored.shape[1] // form.run)
+            want = torch.stack([stored[:, run::runs].sum(1) for run in range(runs)], 1)
             space.assert_gradient(results[each.sums], want, float32)
 
 

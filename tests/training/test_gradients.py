@@ -216,6 +216,17 @@ def test_the_gradients_of_several_layers_accumulate_in_their_matmuls():
     assert graphs.backward.count("linear_sum") == 5
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_gradients_of_one_size_accumulate_only_for_an_op_of_ours(is_fused):
+    def model(x, scale, shift, first, second):
+        x = modulate(x, scale, shift) if is_fused else x.sin()
+        return (x @ first).sin(), (x @ second).sin()
+
+    x, _, _, scale, shift, *_ = arguments()
+    graphs = check(model, x, scale, shift, projection(), projection())
+    assert graphs.backward.count("linear_sum") == is_fused
+
+
 def test_explain_shows_both_directions_and_why_a_site_stays():
     x, _, _, scale, shift, *_ = args = arguments()
     with everywhere():

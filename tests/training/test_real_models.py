@@ -11,7 +11,7 @@ from harness import everywhere, relative_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 from trained import Graphs, step
-from zoo import EXPECTED, ZOO
+from zoo import EXPECTED, ZOO, wide_wan
 
 import fx_fusion
 from benchmarks import uses
@@ -19,7 +19,7 @@ from benchmarks import uses
 
 @torch.no_grad()
 def build(name, dtype, *, adapters=False, device="cpu", alpha=8):
-    model, inputs = ZOO[name](device, dtype)
+    model, inputs = (ZOO | {"wide_wan": wide_wan})[name](device, dtype)
     layers = uses.token_layers([model], partial(model, **inputs), uses.FEWEST_TINY_TOKENS)
     if adapters:
         uses.add_adapters(model, layers, rank=4, alpha=alpha)
@@ -69,11 +69,9 @@ def test_each_gradient_is_eagers_in_float32(name, adapters):
         assert ours is None or (ours - eagers).norm() <= 1e-4 * eagers.norm() + 1e-6 * size
 
 
-less_accurate = pytest.mark.xfail(raises=AssertionError, reason="see Training in docs/limits.md")
-LESS_ACCURATE = {("wan", False), ("wan", True), ("qwen3", False)}
 ACCURACY_CASES = [
-    pytest.param(*case, marks=less_accurate if case in LESS_ACCURATE else ())
-    for case in product(["flux", "wan", "qwen_image", "z_image", "qwen3"], [False, True])
+    *product(["flux", "wide_wan", "qwen_image", "z_image", "qwen3"], [False, True]),
+    ("wan", False),
 ]
 
 
@@ -97,7 +95,18 @@ def test_gradients_are_as_accurate_as_inductors(name, adapters, record_property)
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("sound_attention")
-@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_on_narrow_rows_eagers_error_is_the_limit(record_property):
+    """A norm reads a stored sum after its rounding, as eager's does. There Inductor's does not."""
+    built = build("wan", torch.bfloat16, adapters=True, device="cuda", alpha=1)
+    ours, stock, eager = gradient_errors(*built)
+    record_property("error_ratio", (ours / stock).max().item())
+    record_property("of_the_limit", worst := (ours / eager.maximum(1.1 * stock)).max().item())
+    assert worst <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("sound_attention")
+@pytest.mark.parametrize("name", ["flux", "wan", "wide_wan"])
 def test_adapters_as_large_as_their_layers_are_as_accurate_as_in_eager(name, record_property):
     """Such a term is rounded before the layer's is added to it; see Training in docs/limits.md."""
     ours, stock, eager = gradient_errors(*build(name, torch.bfloat16, adapters=True, device="cuda"))

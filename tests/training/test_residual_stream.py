@@ -82,6 +82,18 @@ def test_a_gradient_between_kernels_is_rounded_at_every_other_site():
     assert dtypes == [torch.bfloat16, torch.float32] * 2 + [torch.bfloat16]
 
 
+def test_a_stream_that_is_summed_in_float32_starts_its_gradient_unrounded():
+    def function(x, scale, shift, gate, weight):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        for _ in range(2):
+            x = (x.to(wide) + gate * (modulate(x, scale, shift) @ weight).to(wide)).type_as(x)
+        return modulate(x.to(wide), scale, shift).type_as(x).sin()
+
+    graphs = check_in_16_bits(function, arguments())
+    first, second, _ = (form.pieces[0] for form in graphs.forms("adaln_backward"))
+    assert first.total_gradient.dtype == second.passed.meta["val"].dtype == torch.float32
+
+
 def checkpointed(x, *others):
     for _ in range(2):
         x = checkpoint(partial(stream, sites=3), x, *others, use_reentrant=False)

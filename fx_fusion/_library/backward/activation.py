@@ -50,7 +50,7 @@ class ActivationBackwardFamily(BackwardFamily[ActivationBackward[Strided]]):
         tilings = tile([_work(piece, form.run) for piece in form.pieces])
         for piece, tiling in zip(form.pieces, tilings, strict=True):
             spell = Speller(program, tiling, results)
-            run = program.run(piece.gradient.shape[-2], form.run)
+            run = spell.run(piece.gradient.shape[-2], form.run)
             tensors = (program.activation(_in_strips(x)) for x in (piece.gradient, piece.x))
             parts = _FUNCTIONS[piece.function][0], *tensors, spell.gradient(piece.x_gradient)
             program.add_task(template("ActivationBackward", spell.tile, run, *parts), tiling)
@@ -65,7 +65,7 @@ def _in_strips(x: Strided) -> Strided:
 def _work(piece: ColumnsBackward[Strided], run: int) -> Work:
     batch, tokens, strips, width = _in_strips(piece.gradient).shape
     vector = widest_vector(max(piece.gradient.dtype.itemsize, piece.x.dtype.itemsize), width)
-    return Work((batch, runs_in(tokens, run), strips), width, vector, 1, _STRIPS)
+    return Work((batch, runs_in(tokens, run), strips), width, vector, 1, _STRIPS, streams=True)
 
 
 functional, in_place = ActivationBackwardFamily().define()

@@ -16,6 +16,7 @@ from fx_fusion._forms import (
     Role,
     Rows,
     RowsBackward,
+    gradients_of,
     map_tensors,
     tensors_of,
 )
@@ -37,6 +38,7 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Work, tile, widest_vector
 
 _CHUNKS = 2  # the 16-byte loads that a thread keeps in flight, of each of up to six tensors
+_RESIDENT, _RESIDENT_WITH_BRANCH = 768, 512  # threads in an SM
 _TOKENS_SECOND = (1, 2, 0, 3)  # as `csrc/gradient.cuh` has them
 
 
@@ -92,7 +94,7 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
         results = [whole.permute(_TOKENS_SECOND) for (whole,) in outputs]
         for piece, tiling in zip(pieces, tile([_work(x, form.run) for x in pieces]), strict=True):
             spell = Speller(program, tiling, results)
-            run = program.run(shape_of(piece)[1], form.run)
+            run = spell.run(shape_of(piece)[1], form.run)
             tensors = map(program.activation, (piece.total, piece.passed))
             steps = [
                 piece.adds_branch,
@@ -122,7 +124,17 @@ def _work(piece: RowsBackward[Strided], run: int) -> Work:
     first, tokens, items, width = shape_of(piece)
     itemsize = min(x.dtype.itemsize for x in tensors_of(piece, Role.INPUT, Role.STREAM))
     sizes = (first, runs_in(tokens, run), items)
-    return Work(sizes, width, widest_vector(itemsize, width), _CHUNKS, 1)
+    vector, resident = widest_vector(itemsize, width), _resident(piece)
+    return Work(sizes, width, vector, _CHUNKS, 1, streams=run > 1, resident=resident)
+
+
+def _resident(piece: RowsBackward[Strided]) -> int | None:
+    """Left alone, a kernel with few sums may take just too many registers for another block."""
+    sums = sum(each.sums is not None for each in gradients_of(piece))
+    is_narrow = all(x.dtype.itemsize == 2 for x in tensors_of(piece, Role.INPUT, Role.STREAM))
+    if sums not in (1, 2) or len(piece.modulations) != 1 or not is_narrow:
+        return None
+    return _RESIDENT_WITH_BRANCH if piece.branch or piece.passed else _RESIDENT
 
 
 class AdaLNFormula(Formula[AdaLN[Variable]]):
@@ -160,7 +172,7 @@ class AdaLNFormula(Formula[AdaLN[Variable]]):
     ) -> Iterator[RowsBackward[Any]]:
         tokens = [piece.x.shape[-2] for piece in form.pieces]
         wholes = incoming if form.residual_dtype else (None, *incoming)
-        parts = [[None] * len(tokens) if x is None else x.split(tokens, -2) for x in wholes]
+        parts = [_split(x, tokens) for x in wholes]
         bases: Any = _bases_for_the_sum(form)
         totals: Any = saved[0].split(tokens, -2) if saved else [piece.x for piece in form.pieces]
         if bases:
@@ -169,6 +181,10 @@ class AdaLNFormula(Formula[AdaLN[Variable]]):
             if any(each is not None for each in (passed, *gradients)):
                 backward = _backward(piece, total, passed, gradients, ask)
                 yield replace(backward, adds_branch=bool(bases and backward.norm))
+
+
+def _split(x: Tensor | None, tokens: list[int]) -> Sequence[Tensor | None]:
+    return [x] * len(tokens) if x is None or len(tokens) == 1 else x.split(tokens, -2)
 
 
 def _backward(

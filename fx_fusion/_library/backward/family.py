@@ -82,7 +82,7 @@ class BackwardFamily(Family[F]):
         dim, tokens = self.join_dim, value.shape[self.join_dim]
         runs = runs_in(tokens, run)
         padded = torch.nn.functional.pad(value, (0, 0) * (-1 - dim) + (0, runs * run - tokens))
-        return padded.unflatten(dim, (runs, run)).sum(dim)
+        return padded.unflatten(dim, (run, runs)).sum(dim - 1)
 
 
 class Speller:
@@ -91,6 +91,9 @@ class Speller:
     def __init__(self, program: Program, tiling: Tiling, results: Sequence[Strided]) -> None:
         self.program, self.tiling, self.tile = program, tiling, program.tile(tiling)
         self._results = results
+
+    def run(self, tokens: int, length: int) -> str:
+        return self.program.run(tokens, runs_in(tokens, length), length)
 
     def gradient(self, gradient: Gradient | None) -> str:
         numbers = (gradient.result, gradient.sums) if gradient else (None, None)

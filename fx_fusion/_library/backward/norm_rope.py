@@ -60,7 +60,7 @@ class NormRopeBackwardFamily(BackwardFamily[NormRopeBackward[Strided]]):
         tilings = tile([_work(piece, form.run) for piece in form.pieces])
         for piece, tiling in zip(form.pieces, tilings, strict=True):
             spell = Speller(program, tiling, [whole for (whole,) in outputs])
-            run = program.run(piece.gradient.shape[1], form.run)
+            run = spell.run(piece.gradient.shape[1], form.run)
             tensors = map(program.activation, (piece.gradient, piece.x))
             rotation = (
                 program.rotation(piece.rotation, spell.tile) if piece.rotation else "NoRotation"
@@ -85,7 +85,7 @@ def _work(piece: HeadsBackward[Strided], run: int) -> Work:
     loads = _LOADS // 2 if piece.norm or norm_rope.has_head_tables(rotation) else _LOADS
     vector = norm_rope.vector_for(piece.x or piece.gradient, rotation)
     shape = (batch, runs_in(tokens, run), heads, width)
-    return norm_rope.work_on_heads(shape, rotation, across, vector, loads)
+    return replace(norm_rope.work_on_heads(shape, rotation, across, vector, loads), streams=run > 1)
 
 
 class NormRopeFormula(Formula[NormRope[Variable]]):
