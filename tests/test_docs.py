@@ -166,7 +166,7 @@ def test_training():
     model, inputs = ZOO["wan"](DEVICE, torch.float32)
     with torch.no_grad():
         batches = [(inputs, torch.zeros_like(model(**inputs)[0]))] * 2
-    with everywhere(training=False):
+    with everywhere():
         run(*RECIPES["Training"], model=model, batches=batches)
         called = ops_called(lambda: model(**inputs)[0].sum().backward())
     assert {"norm_rope_backward", "adaln_backward"} <= set(called)

@@ -47,6 +47,7 @@ COMMON = {
         cases_backward.stored_and_summed,
         partial(cases_backward.rows_with_biases, width=3072, dtype=torch.bfloat16),
     ),
+    "backward of a GELU": cases_backward.CASES["gelu_tanh"],
     "sums of runs": cases_backward.CASES["runs_of_three_lengths"],
 }
 BACKWARD = {

@@ -140,6 +140,9 @@ STORED = {
         ),
         16,
     ),
+    "y, x -> ActivationBackward((ColumnsBackward(y, Gradient(0, bfloat16), x, 'gelu'),), run=16)": (
+        f.ActivationBackward((f.ColumnsBackward(y, FIRST, x, "gelu"),), 16)
+    ),
     "x, y -> SumRuns((Runs(x), Runs(y, dtype=bfloat16)))": (
         f.SumRuns((f.Runs(x, torch.float32), f.Runs(y, torch.bfloat16)))
     ),

@@ -208,6 +208,23 @@ def test_bad_runs(x, dtype, message):
 
 
 @pytest.mark.parametrize(
+    ("shapes", "asked", "message"),
+    [
+        (((8,), (8,)), "0", "g: expected 2 or 3 dimensions"),
+        (((2, 8), (3, 8)), "0", r"x: expected shape \[2, 8\]"),
+        (((2, 8), (2, 8)), "None, sums=0", "x_gradient: expected its piece's number"),
+        (((2, 8), (2, 8)), "0, bfloat16", "g: expected dtype torch.bfloat16"),
+    ],
+)
+def test_a_bad_backward_of_a_gelu(shapes, asked, message):
+    gradient, x = map(torch.ones, shapes)
+    form = f"g, x -> ActivationBackward((ColumnsBackward(g, Gradient({asked}), x, 'gelu'),))"
+    with pytest.raises(ValueError, match=f"^{message}"):
+        torch.ops.fx_fusion.activation_backward_([gradient], [x], form)
+    assert gradient.eq(1).all()
+
+
+@pytest.mark.parametrize(
     ("form", "message"),
     [
         ("x -> NormRope((Joined((Heads(x),), float32),))", "form: expected 2 tensor names"),

@@ -135,7 +135,7 @@ def gradient_errors(model, inputs, draws=64):
             [(a - b).square().sum() for a, b in zip(each, want, strict=True) if b is not None]
             for each in got
         ]
-        squares += torch.tensor(errors)
+        squares += torch.stack(list(map(torch.stack, errors)))
     return squares[:, squares.any(0)].sqrt()  # a gradient of zero has no error
 
 

@@ -16,7 +16,6 @@ from fx_fusion._forms import (
     Role,
     Rows,
     RowsBackward,
-    gradients_of,
     map_tensors,
     tensors_of,
 )
@@ -38,7 +37,6 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Work, tile, widest_vector
 
 _CHUNKS = 2  # the 16-byte loads that a thread keeps in flight, of each of up to six tensors
-_RESIDENT, _RESIDENT_WITH_BRANCH = 768, 512  # threads in an SM
 _TOKENS_SECOND = (1, 2, 0, 3)  # as `csrc/gradient.cuh` has them
 
 
@@ -124,17 +122,7 @@ def _work(piece: RowsBackward[Strided], run: int) -> Work:
     first, tokens, items, width = shape_of(piece)
     itemsize = min(x.dtype.itemsize for x in tensors_of(piece, Role.INPUT, Role.STREAM))
     sizes = (first, runs_in(tokens, run), items)
-    vector, resident = widest_vector(itemsize, width), _resident(piece)
-    return Work(sizes, width, vector, _CHUNKS, 1, streams=run > 1, resident=resident)
-
-
-def _resident(piece: RowsBackward[Strided]) -> int | None:
-    """Left alone, a kernel with few sums may take just too many registers for another block."""
-    sums = sum(each.sums is not None for each in gradients_of(piece))
-    is_narrow = all(x.dtype.itemsize == 2 for x in tensors_of(piece, Role.INPUT, Role.STREAM))
-    if sums not in (1, 2) or len(piece.modulations) != 1 or not is_narrow:
-        return None
-    return _RESIDENT_WITH_BRANCH if piece.branch or piece.passed else _RESIDENT
+    return Work(sizes, width, widest_vector(itemsize, width), _CHUNKS, 1, streams=run > 1)
 
 
 class AdaLNFormula(Formula[AdaLN[Variable]]):
