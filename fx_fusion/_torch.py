@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
 
 from fx_fusion import _sources
 
@@ -43,10 +42,6 @@ def below_autograd(op: Any, keys: Any, *args: Any) -> Any:
     """Goes on with a call that reached the op's autograd kernel with these dispatch keys."""
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
-
-
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
 
 
 def profile_event(name: str) -> AbstractContextManager[None]:

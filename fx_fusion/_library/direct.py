@@ -5,20 +5,25 @@ Compile caches and saved functions hold that code. Keep this module's name and t
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import add
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import OPS, Result
-from fx_fusion._runtime.program import Submit
-from fx_fusion._torch import is_profiling, profile_event, reinterpret
+from fx_fusion._torch import profile_event, reinterpret
+
+if TYPE_CHECKING:
+    from fx_fusion._runtime.driver import Launcher
 
 # A dtype, a shape, strides, and the offset in elements from the tensor that is passed.
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
 # A launcher, and each offset in bytes.
-_Prepared = tuple[Submit, list[int]]
+_Prepared = tuple["Launcher | None", list[int]]
+_UNPREPARED: _Prepared = None, []
 
 _MOST_PREPARED = 4096
 _LOW_BITS = 15  # of an address, on which the choice of kernel depends
@@ -44,14 +49,28 @@ class Kernel:
 
         They are on the same device in every call.
         """
-        if (usual := self._aligned.get(sizes)) and not is_profiling():
-            submit, offsets = usual
-            if submit(tensors, offsets, _LOW_BITS):
-                return
-        key = (sizes, *[tensor.data_ptr() & _LOW_BITS for tensor in tensors])
-        submit, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
-        with profile_event(self._event):
-            submit(tensors, offsets)
+        # Between matmuls the host's caches are cold, and each further call costs a microsecond.
+        launcher, offsets = self._aligned.get(sizes, _UNPREPARED)
+        if launcher and not profiler._is_profiler_enabled:
+            words, at, bits = launcher.words, 0, 0
+            with launcher.lock:
+                for tensor in tensors:
+                    address = tensor.data_ptr()
+                    words[at] = address + offsets[at]
+                    bits |= address
+                    at += 1
+                is_on_stream = launcher.current_stream(launcher.device) == launcher.stream
+                if is_on_stream and not bits & _LOW_BITS and launcher.start() == 0:
+                    return
+        self._launch_in_any_case(tensors, sizes)
+
+    def _launch_in_any_case(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        key = (sizes, *[address & _LOW_BITS for address in addresses])
+        launcher, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
+        if launcher:
+            with profile_event(self._event):
+                launcher.submit([*map(add, addresses, offsets)])
 
     def _prepare(self, key: Any, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> _Prepared:
         layouts = self._layouts(*sizes)

@@ -10,7 +10,7 @@ import abc
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,9 +19,12 @@ from fx_fusion._forms import Role, codec, tensors_of
 from fx_fusion._library.checks import check_devices, require
 from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
-from fx_fusion._runtime.program import Launch, Program, Submit
+from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._torch import empty_on_gpu
+
+if TYPE_CHECKING:
+    from fx_fusion._runtime.driver import Launcher
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
 OPS: dict[str, Op] = {}  # those that launch a kernel, by name
@@ -152,12 +155,13 @@ class Plan:
         return program.finish()
 
     @functools.cached_property
-    def launcher(self) -> Submit:
+    def launcher(self) -> Launcher | None:
+        """None if there is nothing to write."""
         from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
 
         if not any(all(output.shape) for parts in self.outputs for output in parts):
-            return lambda tensors, offsets, zero_bits=0: True
-        return Launcher(self.launch(), self.device.index).submit
+            return None
+        return Launcher(self.launch(), self.device.index)
 
     @functools.cached_property
     def _neighbours(self) -> list[tuple[int, int, int, int]]:
@@ -203,12 +207,12 @@ class Op:
         return plan, pointers
 
     def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
-        from fx_fusion._runtime.driver import on_device
-
-        plan, _ = self.plan(inputs, operands, form)
+        plan, pointers = self.plan(inputs, operands, form)
         device = plan.device.index
         fresh = [empty_on_gpu(each.shape, each.strides, each.dtype, device) for each in plan.fresh]
-        on_device(device, plan.launcher, inputs + operands + fresh)
+        pointers += map(Tensor.data_ptr, fresh)
+        if plan.launcher:
+            plan.launcher.submit_from_anywhere(pointers)
         return fresh if self._returns else None
 
     def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:

@@ -5,14 +5,13 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver
-from torch import Tensor
 
 from fx_fusion._runtime import nvrtc
-from fx_fusion._runtime.program import Launch, Submit
+from fx_fusion._runtime.program import Launch
 from fx_fusion._torch import raw_stream_getter
 
 _EARLY_LAUNCH_ARCH = 90  # as in `wait_for_earlier_kernels`
@@ -20,56 +19,44 @@ _DRIVER_API = 11080  # the first with cuLaunchKernelEx
 
 
 class Launcher:
-    """A launch that is ready but for its addresses. Several threads may use it at once.
+    """A launch that is ready but for its addresses, which are the first of its `words`.
 
-    The thread's current context must be on the device, as in Inductor's code.
+    `start` launches on `stream`, and returns the driver's status. A thread holds `lock` from
+    setting the words until then. Its current context must be on the device, as in Inductor's code.
     """
 
     def __init__(self, launch: Launch, device: int) -> None:
-        self._name, self._device = launch.name, device
-        self._config, self._stream = _configuration(launch, device), 0
-        self._current_stream = raw_stream_getter()
-        self._words = array.array("q", launch.words)
-        self._parameters = ctypes.c_void_p(self._words.buffer_info()[0])
+        self._name, self._config = launch.name, _configuration(launch, device)
+        self.device, self.stream, self.current_stream = device, 0, raw_stream_getter()
+        self.words, self.lock = array.array("Q", launch.words), threading.Lock()
+        self._parameters = ctypes.c_void_p(self.words.buffer_info()[0])
         function = int(_load(launch.source, launch.name, device))
         arguments = self._config.getPtr(), function, ctypes.addressof(self._parameters), None
-        self._start = functools.partial(
-            _launch_kernel(), *map(ctypes.c_void_p.from_param, arguments)
-        )
-        self._lock = threading.Lock()
+        converted = map(ctypes.c_void_p.from_param, arguments)
+        self.start = functools.partial(_launch_kernel(), *converted)
 
-    def submit(self, tensors: Sequence[Tensor], offsets: Sequence[int], zero_bits: int = 0) -> bool:
-        """Gives the kernel each tensor's address plus its offset in bytes.
+    def submit(self, pointers: list[int]) -> None:
+        """Launches on the current stream."""
+        stream = self.current_stream(self.device)
+        with self.lock:
+            if stream != self.stream:
+                self._config.hStream, self.stream = driver.CUstream(stream), stream
+            for at, pointer in enumerate(pointers):
+                self.words[at] = pointer
+            status = self.start()
+        if status:
+            name = driver.CUresult(status).name
+            raise RuntimeError(f"fx_fusion: launching {self._name} failed with {name}")
 
-        False, with nothing launched, if a tensor's address has one of `zero_bits`.
-        """
-        # Between matmuls the caches are cold, and each further builtin or call costs a microsecond.
-        words, at, bits = self._words, 0, 0
-        with self._lock:
-            for tensor in tensors:
-                address = tensor.data_ptr()
-                words[at] = address + offsets[at]
-                bits |= address
-                at += 1
-            if bits & zero_bits:
-                return False
-            if (stream := self._current_stream(self._device)) != self._stream:
-                self._config.hStream, self._stream = driver.CUstream(stream), stream
-            if status := self._start():
-                name = driver.CUresult(status).name
-                raise RuntimeError(f"fx_fusion: launching {self._name} failed with {name}")
-        return True
-
-
-def on_device(device: int, submit: Submit, tensors: list[Tensor]) -> None:
-    """Submits from any thread, whatever its current context is."""
-    context, current = _primary_context(device), int(driver.cuCtxGetCurrent()[1] or 0)
-    # A green context has a default stream of its own, which pushing ours would leave.
-    if current == context or (current and int(*_call("cuCtxGetDevice")) == device):
-        submit(tensors, [0] * len(tensors))
-    else:  # another device is current, or this thread has not used CUDA yet
-        with _inside(context):
-            submit(tensors, [0] * len(tensors))
+    def submit_from_anywhere(self, pointers: list[int]) -> None:
+        """The same, whatever the thread's current context is."""
+        context, current = _primary_context(self.device), int(driver.cuCtxGetCurrent()[1] or 0)
+        # A green context has a default stream of its own, which pushing ours would leave.
+        if current == context or (current and int(*_call("cuCtxGetDevice")) == self.device):
+            self.submit(pointers)
+        else:  # another device is current, or this thread has not used CUDA yet
+            with _inside(context):
+                self.submit(pointers)
 
 
 def driver_version() -> str:

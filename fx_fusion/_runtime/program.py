@@ -1,9 +1,7 @@
 """Spells a form as a C++ type, and gathers the words that the type will read at run time."""
 
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 
@@ -49,14 +47,6 @@ class Launch:
     threads: int
     pointers: int
     words: tuple[int, ...]
-
-
-class Submit(Protocol):
-    """Starts a `Launch`; see `Launcher.submit`."""
-
-    def __call__(
-        self, tensors: Sequence[torch.Tensor], offsets: Sequence[int], zero_bits: int = 0
-    ) -> bool: ...
 
 
 def template(name: str, *arguments: str | int | bool) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import functools
+import threading
 from unittest import mock
 
 import torch
@@ -18,7 +18,7 @@ def directly(device):
 
 @contextlib.contextmanager
 def direct_on_cpu():
-    launcher = property(lambda plan: functools.partial(_launch, plan))
+    launcher = property(Launcher)
     with (
         mock.patch.object(lowering, "_DIRECT_DEVICES", ("cpu",)),
         mock.patch.object(Plan, "launcher", launcher),
@@ -27,11 +27,26 @@ def direct_on_cpu():
         yield
 
 
-def _launch(plan, tensors, offsets, zero_bits=0):
+class Launcher:
+    device = stream = 0
+
+    def __init__(self, plan):
+        self.plan, self.lock = plan, threading.Lock()
+        self.words = [0] * (len(plan.layouts) + len(plan.fresh))
+
+    def current_stream(self, device):
+        return 0
+
+    def start(self):
+        self.submit(self.words)
+        return 0
+
+    def submit(self, addresses):
+        _launch(self.plan, addresses)
+
+
+def _launch(plan, addresses):
     """Like a kernel, it knows only its plan and the addresses."""
-    if any(each.data_ptr() & zero_bits for each in tensors):
-        return False
-    addresses = [each.data_ptr() + offset for each, offset in zip(tensors, offsets, strict=True)]
     assert len(addresses) == len(plan.layouts) + len(plan.fresh)
 
     def tensor_at(layout, _field=None):
@@ -46,4 +61,3 @@ def _launch(plan, tensors, offsets, zero_bits=0):
     for outputs, pieces in zip(plan.outputs, values, strict=True):
         for output, value in zip(outputs, pieces, strict=True):
             tensor_at(output).copy_(value)
-    return True
