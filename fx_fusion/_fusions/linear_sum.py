@@ -1,5 +1,6 @@
 """Adapters that accumulate in their base layer's matmul, so that their sum is no pass."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
@@ -10,28 +11,37 @@ from fx_fusion._forms import map_tensors
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion
 from fx_fusion._fusions.kernel import why_not_in
+from fx_fusion._inductor import tracing
 from fx_fusion._library.linear import linear_sum, linear_sum_
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import example_size, is_a_backward
 from fx_fusion.patterns.graph.nodes import aten
-from fx_fusion.patterns.linear import Linear
+from fx_fusion.patterns.linear import Linear, Product
 from fx_fusion.patterns.linear_sum import find_linear_sums
 from fx_fusion.patterns.sites.scan import Scan
-from fx_fusion.patterns.sites.site import Site
+from fx_fusion.patterns.sites.site import Site, between
+from fx_fusion.patterns.thin_matmuls import LARGE, THIN, Abreast, find_thin_matmuls
 
-_Site = Site[Linear[View]]
+_Form = Linear[View] | Abreast[View]
 
 
-class LinearSumFusion(Fusion[Linear[View]]):
+class LinearSumFusion(Fusion[_Form]):
     flag = "linear_sum"
     twins: ClassVar = {linear_sum: linear_sum_}
     goes_first = True  # the others then see one matmul, as without adapters
 
-    def find(self, scan: Scan) -> Iterable[_Site]:
-        return find_linear_sums(scan)
+    def find(self, scan: Scan) -> Iterable[Site[_Form]]:
+        sums = list(find_linear_sums(scan))
+        is_training = tracing.has_a_backward(scan.graph) or is_a_backward(scan.graph)
+        if not (sums and scan.for_training and is_training):
+            return sums
+        taken = {node for site in sums for node in between(site.replaced, site.leaves)}
+        return [*sums, *find_thin_matmuls(scan.graph, taken)]
 
-    def why_not(self, site: _Site) -> str | None:
-        if (dtype := nodes.dtype(site.replaced[0])) != torch.float16:
+    def why_not(self, site: Site[_Form]) -> str | None:
+        dtype = nodes.dtype(site.replaced[0])
+        if dtype != torch.float16 or isinstance(site.form, Abreast):
             return why_not_in(dtype)
         # Inductor scales in float32, where what the base takes back may pass float16's limit.
         if any(each.scale or abs(each.alpha) > 1 for each in site.form.products):
@@ -41,8 +51,12 @@ class LinearSumFusion(Fusion[Linear[View]]):
     def excuses(self, reason: str) -> bool:
         return True
 
-    def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
-        return [emit_sum(sites[0].form, build)]
+    def emit(self, sites: Sequence[Site[_Form]], build: Builder) -> list[Node]:
+        form = sites[0].form
+        if isinstance(form, Abreast):
+            return _emit_abreast(map_tensors(form, lambda view, _: build.tensor(view)), build)
+        is_backward = is_a_backward(build.graph)
+        return [emit_sum(_with_one_thin_product(form, build) if is_backward else form, build)]
 
 
 def emit_sum(linear: Linear[View], build: Builder, *, gelu: bool = False) -> Node:
@@ -51,3 +65,35 @@ def emit_sum(linear: Linear[View], build: Builder, *, gelu: bool = False) -> Nod
     xs = [build.call(aten.mul.Tensor, p.x, p.scale) if p.scale else p.x for p in form.products]
     weights, alphas = ([getattr(p, name) for p in form.products] for name in ("weight", "alpha"))
     return build.call(linear_sum, form.addend, xs, weights, alphas, gelu)
+
+
+def _with_one_thin_product(linear: Linear[View], build: Builder) -> Linear[View]:
+    """Each thin product is a pass over the sum."""
+    first = linear.products[0]
+
+    def is_like_the_first(each: Product[View]) -> bool:
+        return (
+            example_size(each.x.shape[1]) <= THIN and each.alpha == first.alpha and not each.scale
+        )
+
+    thin = list(itertools.takewhile(is_like_the_first, linear.products))
+    if len(thin) < 2 or example_size(first.x.shape[0] * first.weight.shape[1]) < LARGE:
+        return linear
+    x = build.call(aten.cat.default, [build.tensor(each.x) for each in thin], 1)
+    weight = build.call(aten.cat.default, [build.tensor(each.weight) for each in thin], 0)
+    joined = Product(View.whole(x), View.whole(weight), first.alpha)
+    return linear.with_products([joined, *linear.products[len(thin) :]])
+
+
+def _emit_abreast(form: Abreast[Node], build: Builder) -> list[Node]:
+    """The results are always columns of the one matmul, so Inductor cannot drop their copies."""
+
+    def turned(x: Node) -> Node:
+        return build.call(aten.permute.default, x, (1, 0)) if form.is_on_the_right else x
+
+    others = list(map(turned, form.others))
+    whole = build.call(aten.mm.default, turned(form.x), build.call(aten.cat.default, others, 1))
+    edges = itertools.accumulate((nodes.shape(each)[1] for each in others), initial=0)
+    parts = (build.call(aten.slice.Tensor, whole, 1, *ends) for ends in itertools.pairwise(edges))
+    dense = {"memory_format": torch.contiguous_format}
+    return [build.call(aten.clone.default, turned(part), **dense) for part in parts]

@@ -102,14 +102,15 @@ def _write_calls(kernel: Any, wrapper: Any, out: str | None) -> None:
     addend = None if total.addend is None else names.pop()
     target: Any = out or addend
     start, beta = (target, 0.0) if addend is None else (addend, 1.0)  # with 0, it is not read
+    # The gradients of several layers round their large partial sums anyway, and 1 is faster.
+    is_of_layers = V.graph.is_backward and len(total.products) > 2
     kernel.codegen_comment(wrapper)
     for at, product in enumerate(total.products):
         gelu = total.gelu and at == len(total.products) - 1
         tensors = start, names[2 * at], names[2 * at + 1]
         call = _call(target, tensors, product.alpha, int(beta) if gelu else beta, gelu)
         wrapper.writeline(call if at else f"{call}  # {kernel.label}")
-        # A beta of 1 is faster, and in a backward it is accurate enough.
-        start, beta = target, 1 if V.graph.is_backward else beta_for(product.x.get_dtype())
+        start, beta = target, 1 if is_of_layers else beta_for(product.x.get_dtype())
 
 
 def _call(out: str, tensors: Sequence[str], alpha: float, beta: float, gelu: bool) -> str:

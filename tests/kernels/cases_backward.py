@@ -329,7 +329,7 @@ def through_a_gelu(function, shape, space, dtype=bfloat16, lay="dense", in_place
         got, sums = torch.ops.fx_fusion.activation_backward(*arguments)
     space.assert_untouched(but=[gradient] * in_place)
     space.assert_gradient(got, want, dtype)
-    space.assert_gradient(sums.cpu().double().sum(-2).float(), want.sum(-2), float32)
+    space.assert_gradient(sums.double().sum(-2).float(), want.sum(-2), float32)
 
 
 def summed_runs(shapes, space, lay="dense"):

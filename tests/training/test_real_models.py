@@ -26,8 +26,8 @@ def build(name, dtype, *, adapters=False, device="cpu", alpha=8):
     return model.requires_grad_(True) if not adapters else model, inputs
 
 
-def gradients(run, model, inputs):
-    _, found = step(lambda: run(**inputs)[0], (), list(model.parameters()))
+def gradients(run, model, inputs, seed=0):
+    _, found = step(lambda: run(**inputs)[0], (), list(model.parameters()), seed)
     return found
 
 
@@ -116,10 +116,16 @@ def test_adapters_as_large_as_their_layers_are_as_accurate_as_in_eager(name, rec
 
 
 def gradient_errors(model, inputs, draws=64):
-    """Ours, Inductor's and eager's. One draw of so small a model is noisy, so they are pooled."""
-    exact, squares = copy.deepcopy(model).double(), 0
+    """Ours, Inductor's and eager's. One draw of so small a model is noisy, so they are pooled.
+
+    The weights are drawn too. Otherwise a padding token would have the same errors in every draw.
+    """
+    exact, start, squares = copy.deepcopy(model).double(), copy.deepcopy(model.state_dict()), 0
     runs = torch.compile(model, backend="fx_fusion"), torch.compile(model), model
-    for _ in range(draws):
+    for seed in range(draws):
+        weights = {name: x * (1 + torch.randn_like(x) / 8) for name, x in start.items()}
+        model.load_state_dict(weights)
+        exact.load_state_dict(weights)
         inputs = tree_map_only(
             torch.Tensor, lambda x: torch.randn_like(x) if x.dtype == torch.bfloat16 else x, inputs
         )
@@ -128,9 +134,9 @@ def gradient_errors(model, inputs, draws=64):
         wide = tree_map_only(
             torch.Tensor, lambda x: x.double() if x.dtype == torch.bfloat16 else x, inputs
         )
-        want = gradients(exact, exact, wide)
+        want = gradients(exact, exact, wide, seed)
         with everywhere():
-            got = [gradients(run, model, inputs) for run in runs]
+            got = [gradients(run, model, inputs, seed) for run in runs]
         errors = [
             [(a - b).square().sum() for a, b in zip(each, want, strict=True) if b is not None]
             for each in got

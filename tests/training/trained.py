@@ -63,12 +63,12 @@ def _name(node):
     return str(node.target).split(".")[1]
 
 
-def step(function, args, weights=()):
-    """The results, and the gradient of each tensor that requires one. A seed's mean is 1."""
+def step(function, args, weights=(), seed=0):
+    """The results, and the gradient of each tensor that requires one. Incoming ones have mean 1."""
     results = tree_leaves(function(*args))
     leaves = [x for x in (*args, *weights) if x.requires_grad]
     learned = [each for each in results if each.requires_grad]
-    draw = torch.Generator().manual_seed(0)
+    draw = torch.Generator().manual_seed(seed)
     seeds = [(1 + torch.randn(x.shape, generator=draw).bfloat16()).to(x) for x in learned]
     return results, torch.autograd.grad(learned, leaves, seeds, allow_unused=True)
 
