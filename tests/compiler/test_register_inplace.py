@@ -57,6 +57,7 @@ def test_the_map_is_read_only_and_holds_our_ops():
         ours.norm_rope.default: ours.norm_rope_.default,
         ours.adaln.default: ours.adaln_.default,
         ours.linear_sum.default: ours.linear_sum_.default,
+        ours.activation_backward.default: ours.activation_backward_.default,
     }
     with pytest.raises(TypeError):
         twins[aten.relu.default] = aten.relu_.default
