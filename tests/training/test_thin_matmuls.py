@@ -66,7 +66,7 @@ def chained(x, scale, base, a, b, *others):
 @pytest.mark.parametrize(
     "function", [layers, partial(checkpoint, layers, use_reentrant=False), chained]
 )
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_five_adapters(function, dynamic):
     args = arguments((8,) * 5)[: 8 if function is chained else None]
     compiled = torch.compile(function, backend=Graphs(), dynamic=dynamic)
