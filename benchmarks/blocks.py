@@ -150,10 +150,11 @@ def steps(name: str, settings: Settings) -> Steps:
         rows["ours"]["target"] = target(settings.use, name, torch.cuda.get_device_name())
     # The reference is unquantised fp32: attention in float64 would store its whole score matrix.
     if (plain := uses.unquantised(settings)) != settings:
-        block = load(name, device, settings.tiny)[0]
-        uses.apply(plain, [block], partial(block, *args, **kwargs))
-    exact = copy.deepcopy(block).float()
-    reference = partial(_step(exact, args, kwargs, settings, torch.float32), exact)
+        exact = load(name, device, settings.tiny)[0]
+        uses.apply(plain, [exact], partial(exact, *args, **kwargs))
+    else:
+        exact = copy.deepcopy(block)  # the variants still need theirs in bf16
+    reference = partial(_step(exact.float(), args, kwargs, settings, torch.float32), exact)
     for variant, row in _accuracy(runs, reference, uses.is_training(settings)).items():
         rows[variant].update(row)
     yield rows
