@@ -9,10 +9,11 @@ from fx_fusion._compiler.find import Findings, kept
 from fx_fusion._compiler.placement import Placement
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import Context, Fusion
-from fx_fusion._inductor import graphs, tracing
+from fx_fusion._inductor import graphs
 from fx_fusion._inductor.probe import Probe
 from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import has_a_backward
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.sites.draft import Draft
 from fx_fusion.patterns.sites.site import Site
@@ -91,7 +92,7 @@ def why_nothing(graph: Graph) -> str | None:
 
 def _without_shared_work(graph: Graph, found: Findings) -> Findings:
     """Declines the sites whose work Inductor, or another site, would have to do as well."""
-    shared = NEEDED_BY_BACKWARD if tracing.has_a_backward(graph) else _NEEDED_ELSEWHERE
+    shared = NEEDED_BY_BACKWARD if has_a_backward(graph) else _NEEDED_ELSEWHERE
     while sites := [site for _, site in kept(found)]:
         leaves = {node: site.leaves for site in sites for node in site.replaced}
         needed = nodes.needed(graph, leaves)

@@ -20,11 +20,11 @@ from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings
 from fx_fusion._fusions import FUSIONS
 from fx_fusion._fusions.fusion import Fusion
-from fx_fusion._inductor import lowering, probing, tracing
+from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import is_a_backward
+from fx_fusion.patterns.graph._torch import is_a_backward, is_either_half
 from fx_fusion.patterns.sites.scan import Scan
 
 log = logging.getLogger("fx_fusion")
@@ -90,8 +90,7 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
 
 
 def _refine(graph: Graph, settings: Settings) -> None:
-    is_half = settings.training and (tracing.has_a_backward(graph) or is_a_backward(graph))
-    if not is_half or why_nothing(graph):
+    if not (settings.training and is_either_half(graph)) or why_nothing(graph):
         return
     for fusion in FUSIONS:
         if fusion.flag not in settings.off:

@@ -11,11 +11,10 @@ from fx_fusion._forms import map_tensors
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion
 from fx_fusion._fusions.kernel import why_not_in
-from fx_fusion._inductor import tracing
 from fx_fusion._library.linear import linear_sum, linear_sum_
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import example_size, is_a_backward
+from fx_fusion.patterns.graph._torch import example_size, is_a_backward, is_either_half
 from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.linear import Linear, Product
 from fx_fusion.patterns.linear_sum import find_linear_sums
@@ -33,8 +32,7 @@ class LinearSumFusion(Fusion[_Form]):
 
     def find(self, scan: Scan) -> Iterable[Site[_Form]]:
         sums = list(find_linear_sums(scan))
-        is_training = tracing.has_a_backward(scan.graph) or is_a_backward(scan.graph)
-        if not (sums and scan.for_training and is_training):
+        if not (sums and scan.for_training and is_either_half(scan.graph)):
             return sums
         taken = {node for site in sums for node in between(site.replaced, site.leaves)}
         return [*sums, *find_thin_matmuls(scan.graph, taken)]

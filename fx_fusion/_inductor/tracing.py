@@ -8,14 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph
 
 _IN_A_LOOP = "a break in this loop makes its function run eagerly, with any sites of its own"
-
-
-def has_a_backward(graph: Graph) -> bool:
-    """Whether `graph` is the forward half of a training graph."""
-    return any(node.name.startswith("primals_") for node in graph.find_nodes(op="placeholder"))
 
 
 def traced_modules() -> list[nn.Module]:

@@ -87,6 +87,15 @@ def is_a_backward(graph: Graph) -> bool:
     return any(node.name.startswith("tangents_") for node in graph.find_nodes(op="placeholder"))
 
 
+def has_a_backward(graph: Graph) -> bool:
+    """Whether `graph` is the forward half."""
+    return any(node.name.startswith("primals_") for node in graph.find_nodes(op="placeholder"))
+
+
+def is_either_half(graph: Graph) -> bool:
+    return has_a_backward(graph) or is_a_backward(graph)
+
+
 def on_real_tensors() -> contextlib.AbstractContextManager[Any]:
     return torch.utils._python_dispatch._disable_current_modes()
 
