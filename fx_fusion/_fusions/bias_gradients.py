@@ -12,14 +12,14 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import Gradient, Runs, SumRuns, gradients_of, map_gradients
+from fx_fusion._forms import Gradient, SumRuns, gradients_of, map_gradients
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.calls import form_of, result_of, set_form
-from fx_fusion._fusions.summed import sum_of_rows
+from fx_fusion._fusions.summed import replace_by_result, runs_of, sum_of_rows
 from fx_fusion._library.backward.sum_runs import functional as sum_runs
 from fx_fusion._library.family import OPS
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.nodes import op
 
 
 def absorb_bias_gradients(graph: Graph, backward: Any) -> None:
@@ -46,11 +46,9 @@ def _absorb(call: Node, gradient: Gradient, finish: Node, total: Node, build: Bu
 
     build.anchor, build.origin = finish, total
     sums = build.call(operator.getitem, call, summed.sums)
-    rows = build.call(aten.reshape.default, sums, (1, -1, nodes.numel(total)))
     pieces = form_of(finish).pieces
-    set_form(finish, SumRuns((*pieces, Runs(rows, nodes.dtype(total)))))
+    set_form(finish, SumRuns((*pieces, runs_of(total, sums, build))))
 
     build.anchor = total
-    result = build.call(operator.getitem, finish, len(pieces))
-    build.replace(total, build.call(aten.reshape.default, result, nodes.shape(total)))
+    replace_by_result(total, finish, len(pieces), build)
     nodes.erase_unused([total])

@@ -22,15 +22,13 @@ from fx_fusion._forms import (
     Gradient,
     RowsBackward,
     Runs,
-    SumRuns,
     codec,
     map_tensors,
 )
 from fx_fusion._fusions.builder import Builder
-from fx_fusion._fusions.summed import pays
+from fx_fusion._fusions.summed import pays, replace_by_sum
 from fx_fusion._library.backward import runs
 from fx_fusion._library.backward.adaln import functional as backward
-from fx_fusion._library.backward.sum_runs import functional as sum_runs
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten
@@ -103,8 +101,6 @@ def _replace(site: _Gated, build: Builder) -> None:
     build.anchor, build.origin = site.anchor, site.branch
     call = build.call(backward, *codec.arguments(AdaLNBackward(pieces, run)))
     stored, sums = (build.call(operator.getitem, call, number) for number in (0, 1))
-    finish = build.call(sum_runs, *codec.arguments(SumRuns((Runs(sums, dtype),))))
-    total = build.call(aten.unsqueeze.default, build.call(operator.getitem, finish, 0), 1)
+    replace_by_sum(site.total, Runs(sums, dtype), build)
     build.replace(site.branch, stored)
-    build.replace(site.total, total)
     nodes.erase_unused([site.branch, site.total])

@@ -17,16 +17,13 @@ from fx_fusion._forms import (
     ActivationBackward,
     ColumnsBackward,
     Gradient,
-    Runs,
-    SumRuns,
     codec,
     map_tensors,
 )
 from fx_fusion._fusions.builder import Builder
-from fx_fusion._fusions.summed import pays, sum_of_rows
+from fx_fusion._fusions.summed import pays, replace_by_sum, runs_of, sum_of_rows
 from fx_fusion._library.backward import runs
 from fx_fusion._library.backward.activation import functional as backward
-from fx_fusion._library.backward.sum_runs import functional as sum_runs
 from fx_fusion.patterns.algebra.slopes import SlopeMatch, slope_at
 from fx_fusion.patterns.algebra.unproved import trying
 from fx_fusion.patterns.graph import nodes
@@ -68,9 +65,6 @@ def _replace(match: SlopeMatch, result: Node, total: Node, build: Builder) -> No
     build.anchor = build.origin = result
     call = build.call(backward, *codec.arguments(ActivationBackward(pieces, run)))
     stored, sums = (build.call(operator.getitem, call, number) for number in (0, 1))
-    rows = build.call(aten.reshape.default, sums, (1, -1, nodes.numel(total)))
-    finish = build.call(sum_runs, *codec.arguments(SumRuns((Runs(rows, nodes.dtype(total)),))))
-    bias = build.call(operator.getitem, finish, 0)
-    build.replace(total, build.call(aten.reshape.default, bias, nodes.shape(total)))
+    replace_by_sum(total, runs_of(total, sums, build), build)
     build.replace(result, stored)
     nodes.erase_unused([total, result])

@@ -1,10 +1,12 @@
-"""Questions about a gradient that a backward graph both stores and sums over its tokens."""
+"""A gradient that a backward graph both stores and sums over its tokens."""
 
 import operator
 
 from torch.fx import Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES
+from fx_fusion._forms import ACTIVATION_DTYPES, Runs, SumRuns, codec
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._library.backward.sum_runs import functional as sum_runs
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
@@ -25,6 +27,22 @@ def pays(result: Node, *inputs: Node) -> bool:
     """Whether all of these tensors are in memory anyway."""
     readers = nodes.consumers(result, lambda node: op(node) in (*nodes.RESHAPES, aten.permute))
     return any(op(each) is aten.mm for each in readers) and all(map(_is_stored, inputs))
+
+
+def runs_of(total: Node, sums: Node, build: Builder) -> Runs[Node]:
+    """A kernel's partial sums, as those of the `total` that `sum_of_rows` has found."""
+    rows = build.call(aten.reshape.default, sums, (1, -1, nodes.numel(total)))
+    return Runs(rows, nodes.dtype(total))
+
+
+def replace_by_sum(total: Node, runs: Runs[Node], build: Builder) -> None:
+    finish = build.call(sum_runs, *codec.arguments(SumRuns((runs,))))
+    replace_by_result(total, finish, 0, build)
+
+
+def replace_by_result(total: Node, finish: Node, number: int, build: Builder) -> None:
+    result = build.call(operator.getitem, finish, number)
+    build.replace(total, build.call(aten.reshape.default, result, nodes.shape(total)))
 
 
 def _columns_left_by(total: Node) -> Size | None:
