@@ -17,7 +17,7 @@ from fx_fusion._compare.clocks import KINDS, kind_of
 
 ROUNDS, REPEATS = 3, 3  # of the profile
 TURNS = 60  # for the total, where a gain of 0.2% is to show
-HOST_CALLS, FEWEST_HOST_TURNS, HOST_SECONDS = 3, 15, 1  # for each variant
+HOST_CALLS, FEWEST_HOST_TURNS, HOST_SECONDS = 3, 25, 2  # for each variant
 DRAWS = 4  # of the incoming gradient. In one, the error ratio of a small tensor varies by a tenth
 SLOW_SECONDS = 0.1  # Inductor's int8 weight-only matmul takes that long, and gets fewer turns
 # Inductor's glue ÷ ours, by use, block and card.
