@@ -19,6 +19,6 @@ def digest() -> str:
     found = hashlib.sha256()
     for entry in (*sorted(own), *map(folder, _TOP_LEVEL)):
         for file in sorted(entry.rglob("*")) if entry.is_dir() else [entry]:
-            if file.suffix in (".py", ".cuh"):
+            if file.suffix in (".py", ".c", ".cuh"):
                 found.update(file.name.encode() + file.read_bytes())
     return found.hexdigest()

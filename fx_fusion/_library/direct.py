@@ -14,6 +14,8 @@ from torch.autograd import profiler
 
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import OPS, Result
+from fx_fusion._runtime.shortcut import Shortcut
+from fx_fusion._runtime.strided import LOW_BITS
 from fx_fusion._torch import profile_event, reinterpret
 
 if TYPE_CHECKING:
@@ -23,10 +25,8 @@ if TYPE_CHECKING:
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
 # A launcher, and each offset in bytes.
 _Prepared = tuple["Launcher | None", list[int]]
-_UNPREPARED: _Prepared = None, []
 
 _MOST_PREPARED = 4096
-_LOW_BITS = 15  # of an address, on which the choice of kernel depends
 
 
 class Kernel:
@@ -42,31 +42,20 @@ class Kernel:
         self._op, self._event = OPS[op], f"fx_fusion::{op}"
         self._form, self._inputs, self._layouts = form, inputs, layouts
         self._prepared: dict[Any, _Prepared] = {}  # by sizes and alignments
-        self._aligned: dict[tuple[int, ...], _Prepared] = {}  # those for the usual case, by sizes
+        self._shortcuts: dict[tuple[int, ...], Shortcut | None] = {}  # for aligned tensors
 
     def launch(self, *tensors: Tensor, sizes: tuple[int, ...] = ()) -> None:
         """`tensors` are the base of each layout, and then the results that are to be filled.
 
         They are on the same device in every call.
         """
-        # Between matmuls the host's caches are cold, and each further call costs a microsecond.
-        launcher, offsets = self._aligned.get(sizes, _UNPREPARED)
-        if launcher and not profiler._is_profiler_enabled:
-            words, at, bits = launcher.words, 0, 0
-            with launcher.lock:
-                for tensor in tensors:
-                    address = tensor.data_ptr()
-                    words[at] = address + offsets[at]
-                    bits |= address
-                    at += 1
-                is_on_stream = launcher.current_stream(launcher.device) == launcher.stream
-                if is_on_stream and not bits & _LOW_BITS and launcher.start() == 0:
-                    return
-        self._launch_in_any_case(tensors, sizes)
+        shortcut = self._shortcuts.get(sizes)
+        if not shortcut or profiler._is_profiler_enabled or not shortcut(tensors):
+            self._launch_in_any_case(tensors, sizes)
 
     def _launch_in_any_case(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
-        key = (sizes, *[address & _LOW_BITS for address in addresses])
+        key = (sizes, *[address & LOW_BITS for address in addresses])
         launcher, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
         if launcher:
             with profile_event(self._event):
@@ -80,13 +69,13 @@ class Kernel:
         for result, wanted in zip(results, plan.fresh, strict=True):
             _check_result(result, wanted)
         offsets = [offset * dtype.itemsize for dtype, _, _, offset in layouts]
-        prepared = plan.launcher, offsets + [0] * len(results)
+        offsets += [0] * len(results)
         if len(self._prepared) >= _MOST_PREPARED:
             self._prepared.clear()
-            self._aligned.clear()
-        self._prepared[key] = prepared
-        if not any(key[1:]):
-            self._aligned[sizes] = prepared
+            self._shortcuts.clear()
+        if plan.launcher and not any(key[1:]):
+            self._shortcuts[sizes] = plan.launcher.driver_call().shortcut(offsets)
+        prepared = self._prepared[key] = plan.launcher, offsets
         return prepared
 
 

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from fx_fusion._runtime.strided import LOW_BITS
 from fx_fusion._torch import layout_matcher
 
 _MOST_PLANS = 4096
@@ -22,7 +23,7 @@ class PlanCache(Generic[P]):
         self._recent: dict[Any, tuple[tuple[Callable[..., bool], P], ...]] = {}
 
     def get(self, inputs: int, tensors: list[Tensor], form: str, pointers: list[int]) -> P:
-        call = (form, inputs, *[pointer & 15 for pointer in pointers])
+        call = (form, inputs, *[pointer & LOW_BITS for pointer in pointers])
         recent = self._recent.get(call, ())
         for matches, plan in recent:
             if matches(*tensors):

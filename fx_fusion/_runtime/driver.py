@@ -5,13 +5,14 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver
 
 from fx_fusion._runtime import nvrtc
 from fx_fusion._runtime.program import Launch
+from fx_fusion._runtime.shortcut import DriverCall
 from fx_fusion._torch import raw_stream_getter
 
 _EARLY_LAUNCH_ARCH = 90  # as in `wait_for_earlier_kernels`
@@ -19,40 +20,43 @@ _DRIVER_API = 11080  # the first with cuLaunchKernelEx
 
 
 class Launcher:
-    """A launch that is ready but for its addresses, which are the first of its `words`.
+    """A launch that is ready but for its addresses, which are the first of its words.
 
-    `start` launches on `stream`, and returns the driver's status. A thread holds `lock` from
-    setting the words until then. Its current context must be on the device, as in Inductor's code.
+    The thread's current context must be on the device, as it is in Inductor's code.
     """
 
     def __init__(self, launch: Launch, device: int) -> None:
         self._name, self._config = launch.name, _configuration(launch, device)
-        self.device, self.stream, self.current_stream = device, 0, raw_stream_getter()
-        self.words, self.lock = array.array("Q", launch.words), threading.Lock()
-        self._parameters = ctypes.c_void_p(self.words.buffer_info()[0])
-        function = int(_load(launch.source, launch.name, device))
-        arguments = self._config.getPtr(), function, ctypes.addressof(self._parameters), None
-        converted = map(ctypes.c_void_p.from_param, arguments)
-        self.start = functools.partial(_launch_kernel(), *converted)
+        self._device, self._stream, self._current_stream = device, 0, raw_stream_getter()
+        self._words, self._lock = array.array("Q", launch.words), threading.Lock()
+        self._parameters = ctypes.c_void_p(self._words.buffer_info()[0])
+        self._arguments = self._config.getPtr(), int(_load(launch.source, launch.name, device))
+        arguments = *self._arguments, ctypes.addressof(self._parameters), None
+        launch_kernel = ctypes.CFUNCTYPE(ctypes.c_int)(_launch_kernel())
+        self._start = functools.partial(launch_kernel, *map(ctypes.c_void_p.from_param, arguments))
+
+    def driver_call(self) -> DriverCall:
+        where = self._device, self._current_stream
+        return DriverCall(_launch_kernel(), *self._arguments, self._words, *where, self._config)
 
     def submit(self, pointers: list[int]) -> None:
         """Launches on the current stream."""
-        stream = self.current_stream(self.device)
-        with self.lock:
-            if stream != self.stream:
-                self._config.hStream, self.stream = driver.CUstream(stream), stream
+        stream = self._current_stream(self._device)
+        with self._lock:
+            if stream != self._stream:
+                self._config.hStream, self._stream = driver.CUstream(stream), stream
             for at, pointer in enumerate(pointers):
-                self.words[at] = pointer
-            status = self.start()
+                self._words[at] = pointer
+            status = self._start()
         if status:
             name = driver.CUresult(status).name
             raise RuntimeError(f"fx_fusion: launching {self._name} failed with {name}")
 
     def submit_from_anywhere(self, pointers: list[int]) -> None:
         """The same, whatever the thread's current context is."""
-        context, current = _primary_context(self.device), int(driver.cuCtxGetCurrent()[1] or 0)
+        context, current = _primary_context(self._device), int(driver.cuCtxGetCurrent()[1] or 0)
         # A green context has a default stream of its own, which pushing ours would leave.
-        if current == context or (current and int(*_call("cuCtxGetDevice")) == self.device):
+        if current == context or (current and int(*_call("cuCtxGetDevice")) == self._device):
             self.submit(pointers)
         else:  # another device is current, or this thread has not used CUDA yet
             with _inside(context):
@@ -65,11 +69,11 @@ def driver_version() -> str:
 
 
 @functools.cache
-def _launch_kernel() -> Callable[..., int]:
-    """The driver's own function. Between matmuls, the binding's code is cold and slow."""
+def _launch_kernel() -> int:
+    """The address of the driver's own function. The binding around it is slow."""
     flags = int(driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM)
     address, _ = _call("cuGetProcAddress", b"cuLaunchKernelEx", _DRIVER_API, flags)
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    return int(address)
 
 
 def _configuration(launch: Launch, device: int) -> Any:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+LOW_BITS = 15  # of an address, on which the choice of kernel depends
+
 
 @dataclass(frozen=True)
 class Strided:
@@ -68,7 +70,7 @@ class Strided:
 
 def alignment_of(byte_counts: Sequence[int]) -> int:
     """The largest power of two, up to 16, that divides them all."""
-    bits = 16
+    bits = LOW_BITS + 1
     for count in byte_counts:
         bits |= count
     return bits & -bits

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import threading
 from unittest import mock
 
 import torch
@@ -10,6 +9,12 @@ import torch
 from fx_fusion._forms import map_tensors
 from fx_fusion._inductor import lowering
 from fx_fusion._library.family import Plan
+from fx_fusion._runtime.shortcut import DriverCall
+
+_PARAMETERS = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
+_LAUNCH_KERNEL = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, _PARAMETERS, ctypes.c_void_p
+)
 
 
 def directly(device):
@@ -28,21 +33,34 @@ def direct_on_cpu():
 
 
 class Launcher:
-    device = stream = 0
-
     def __init__(self, plan):
-        self.plan, self.lock = plan, threading.Lock()
-        self.words = [0] * (len(plan.layouts) + len(plan.fresh))
+        self.plan = plan
 
-    def current_stream(self, device):
-        return 0
+    def driver_call(self):
+        return driver_call(self.start, [0] * (len(self.plan.layouts) + len(self.plan.fresh)))
 
-    def start(self):
-        self.submit(self.words)
+    def start(self, words, _config):
+        try:
+            self.submit(words)
+        except Exception:
+            return 1  # so that the launch is made again, where it can raise
         return 0
 
     def submit(self, addresses):
         _launch(self.plan, addresses)
+
+
+def driver_call(start, words, config=None, current_stream=lambda device: 0):
+    """With `start(words, the address of a configuration)` in place of the driver."""
+    blank = ctypes.create_string_buffer(64)
+
+    @_LAUNCH_KERNEL
+    def launch_kernel(config, _function, parameters, _extra):
+        return start(parameters[0][: len(words)], config)
+
+    function = ctypes.cast(launch_kernel, ctypes.c_void_p).value
+    config = config or ctypes.addressof(blank)
+    return DriverCall(function, config, 0, words, 0, current_stream, (blank, launch_kernel))
 
 
 def _launch(plan, addresses):
