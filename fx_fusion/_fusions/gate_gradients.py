@@ -28,6 +28,7 @@ from fx_fusion._forms import (
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.summed import pays, replace_by_sum
 from fx_fusion._library.backward import runs
+from fx_fusion._library.backward.adaln import FAMILY
 from fx_fusion._library.backward.adaln import functional as backward
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
@@ -96,7 +97,7 @@ def _replace(site: _Gated, build: Builder) -> None:
     dtype, gate = nodes.dtype(site.total), Coefficient((site.gate,))
     branch = BranchBackward(Gradient(0, dtype), site.x, None, gate, Gradient(None, sums=1))
     pieces = (RowsBackward((), None, passed=site.gradient, branch=branch),)
-    run = runs.length_for(map_tensors(pieces, lambda x, _: nodes.value(x)), -2)
+    run = runs.length_for(FAMILY, map_tensors(pieces, lambda x, _: nodes.value(x)))
 
     build.anchor, build.origin = site.anchor, site.branch
     call = build.call(backward, *codec.arguments(AdaLNBackward(pieces, run)))

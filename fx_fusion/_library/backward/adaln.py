@@ -27,6 +27,7 @@ from fx_fusion._library.backward.family import (
     Speller,
     Values,
     runs_in,
+    runs_that_fill,
     shape_of,
     through_norm,
 )
@@ -60,6 +61,10 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
             checks.check_norm(each.norm, shape)
         for coefficient in (branch.gate, *(each.scale for each in piece.modulations)):
             checks.check_coefficient(coefficient, shape)
+
+    def runs_in_an_sm(self, piece: RowsBackward[Any], columns: int) -> int:
+        """As many as fit with `passed`, which the compiler adds to most sites later."""
+        return runs_that_fill(6144 if piece.branch else 9216, columns)
 
     def reference_of(self, piece: RowsBackward[Tensor]) -> Values:
         values: Values = {}
@@ -231,5 +236,6 @@ def _bases_for_the_sum(form: AdaLN[Variable]) -> list[Variable]:
     return bases if len(bases) == len(form.pieces) else []
 
 
-functional = AdaLNBackwardFamily().define_op(in_place=False)
+FAMILY = AdaLNBackwardFamily()
+functional = FAMILY.define_op(in_place=False)
 AdaLNFormula().register()

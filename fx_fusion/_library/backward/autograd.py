@@ -110,7 +110,7 @@ def _variables(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Variable]:
 def _by_kernel(
     formula: Formula[Any], form: Any, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]
 ) -> None:
-    family = OPS[f"{formula.name}_backward"].family
+    family: Any = OPS[f"{formula.name}_backward"].family
     ask = Requests(family.join_dim)
     pieces = tuple(
         each for each in formula.pieces(form, saved, incoming, ask) if [*gradients_of(each)]
@@ -118,7 +118,7 @@ def _by_kernel(
     if not pieces:
         return
     sums = [each.sums for each in gradients_of(pieces) if each.sums is not None]
-    run = runs.length_for(pieces, family.join_dim) if sums else 1
+    run = runs.length_for(family, pieces) if sums else 1
     arguments = codec.arguments(with_tensors(family.form_type(pieces, run)))
     results = getattr(torch.ops.fx_fusion, family.name)(*arguments)
     rows = [results[at] for at in sums]

@@ -10,26 +10,31 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_fusion._forms import Role, Runs, SumRuns, codec, tensors_of
 from fx_fusion._library.backward import sum_runs
-from fx_fusion._library.backward.family import LONGEST_RUN
+from fx_fusion._library.backward.family import (
+    FEWEST_COLUMNS,
+    LONGEST_RUN,
+    BackwardFamily,
+    runs_that_fill,
+)
 
-_COLUMNS_IN_AN_SM = 6144  # whose sums its registers hold
 _SHORTEST_RUN = 4
-_LONG_RUN = 32  # from here on, the rows of a second wave cost next to nothing
+_LONG_RUN = 32  # from here on, the rows of more runs cost next to nothing
 _SYMBOLIC_RUN = 16
 _SMS = 128  # where the reference stands in for a GPU
 
 
-def length_for(pieces: Sequence[Any], token_dim: int) -> int:
-    """Fills the GPU once or twice, as a few runs more would take a wave of their own."""
-    xs = [next(tensors_of(piece, Role.INPUT)) for piece in pieces]
+def length_for(family: BackwardFamily[Any], pieces: Sequence[Any]) -> int:
+    """Gives each SM equally many runs, as a few more would take a wave of their own."""
+    xs, token_dim = [next(tensors_of(piece, Role.INPUT)) for piece in pieces], family.join_dim
     if not all(isinstance(size, int) for x in xs for size in x.shape):
         return _SYMBOLIC_RUN  # which needs no guard
     on_gpu = xs[0].is_cuda
     sms = torch.cuda.get_device_properties(xs[0].device).multi_processor_count if on_gpu else _SMS
     columns = max(1, *(math.prod(x.shape[token_dim + 1 :]) for x in xs))
-    wave = sms * max(1, round(_COLUMNS_IN_AN_SM / columns))
+    fewest = sms * runs_that_fill(FEWEST_COLUMNS, columns)
+    most = sms * min(family.runs_in_an_sm(piece, columns) for piece in pieces)
     tokens = sum(math.prod(x.shape[: token_dim + 1]) for x in xs)
-    runs = 2 * wave if tokens >= 2 * wave * _LONG_RUN else wave
+    runs = most if tokens >= most * _LONG_RUN else fewest
     sequences = sum(math.prod(x.shape[:token_dim]) for x in xs)  # each may end in a short run
     length = math.ceil(tokens / max(runs - sequences + 1, 1))
     return max(_SHORTEST_RUN, min(length, LONGEST_RUN, max(x.shape[token_dim] for x in xs)))
