@@ -66,6 +66,7 @@ class _Grafter(Builder):
         super().__init__(graph)
         self._made: dict[Traced, Node] = {}  # the outputs of sites so far
         self._sources: dict[Traced, Source] = {}
+        self._repeats: dict[tuple[Traced, Node], Node] = {}
         for node in graph.find_nodes(op="placeholder"):
             node.meta["val"] = probe.inputs[node]
 
@@ -110,7 +111,12 @@ class _Grafter(Builder):
             )
             return self.call(aten.to.dtype, node, nodes.value(wanted.node).dtype)
         for step in reversed(steps[: steps.index(given)]):
-            args = map_arg(step.args[1:], as_size)
-            hashable = (tuple(each) if isinstance(each, list) else each for each in args)
-            node = self.shared(step.target, node, *hashable, **step.kwargs)
+            node = self._repeat(step, node)
         return node
+
+    def _repeat(self, step: Traced, x: Node) -> Node:
+        """Two equal steps stay two tensors, as the model may return both."""
+        if (step, x) not in self._repeats:
+            args = map_arg(step.args[1:], as_size)
+            self._repeats[step, x] = self.call(step.target, x, *args, **step.kwargs)
+        return self._repeats[step, x]

@@ -242,3 +242,22 @@ def test_explain_shows_both_directions_and_why_a_site_stays():
     ]
     assert report.counts["modulate"] == 1 and "modulate, backward" in str(report)
     assert "may not be written later" in written.sites[0].reason
+
+
+@pytest.mark.parametrize(
+    "made",
+    [torch.Tensor.double, lambda y: y.mT.contiguous()],
+    ids=["cast", "copy of a view"],
+)
+def test_two_like_tensors_from_one_result_stay_two(made):
+    def model(x, scale, shift):
+        y = modulate(x, scale, shift)
+        return made(y), made(y)
+
+    x, _, _, scale, shift, *_ = arguments()
+    graphs = Graphs()
+    compiled = torch.compile(model, backend=graphs, fullgraph=True)
+    got, want = (each(x, scale, shift) for each in (compiled, model))
+    assert graphs.forward == ["adaln"]
+    assert got[0].data_ptr() != got[1].data_ptr()
+    assert_close(got, want)
