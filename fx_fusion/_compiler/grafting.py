@@ -76,7 +76,8 @@ class _Grafter(Builder):
         for site in sites:
             _pin_floats(site)
         results = fusion.emit(sites, self)
-        self._made |= {traced(old): new for old, new in self.outputs(sites, results)}
+        for old, new in self.outputs(sites, results):
+            self._made[traced(old)] = self.standing_in(old, new)
         for use in place.uses:
             new = self._derived(use.value, use.output, self._made[use.output])
             use.call.node.replace_input_with(use.argument, new)

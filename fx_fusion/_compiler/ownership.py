@@ -24,11 +24,12 @@ from fx_fusion.patterns.graph._torch import storage_id
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import (
     MATMULS,
+    exact_nodes,
     has_its_own_layout,
     rigid_nodes,
     takes_any_strides,
 )
-from fx_fusion.patterns.graph.sizes import as_size, at_most, product
+from fx_fusion.patterns.graph.sizes import all_strides, as_size, at_most, product
 
 # Ops that Inductor gives a buffer of their own. Others, such as index_put or a collective's wait,
 # can end up as their input.
@@ -47,7 +48,7 @@ class Ownership:
 
     def __init__(self, graph: Graph, functional: Container[Any]) -> None:
         self._functional = functional
-        self._rigid = rigid_nodes(graph)
+        self._rigid, self._exact = rigid_nodes(graph), exact_nodes(graph)
         # AOTInductor may compute any other node just once, and keep it as a constant.
         inputs = graph.find_nodes(op="placeholder")
         self._varying = set(nodes.ancestors(inputs, nodes.readers))
@@ -97,6 +98,8 @@ class Ownership:
     def _may_hold(self, x: Node, result: Any, holders: Sequence[Node]) -> bool:
         tensor = nodes.value(x)
         if not isinstance(result, torch.Tensor) or _kind(tensor) != _kind(result):
+            return False
+        if self._exact.intersection(holders) and all_strides(tensor) != all_strides(result):
             return False
         if _placement(tensor) != _placement(result):
             return self._rigid.isdisjoint(holders) and _need_no_copy(holders, tensor)

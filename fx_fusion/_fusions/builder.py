@@ -14,7 +14,8 @@ from fx_fusion._inductor.probe import PROVENANCE
 from fx_fusion.patterns.algebra.views import Op, View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
-from fx_fusion.patterns.graph.sizes import as_size
+from fx_fusion.patterns.graph.readers import exact_nodes
+from fx_fusion.patterns.graph.sizes import all_strides, as_size
 from fx_fusion.patterns.sites.site import Site
 
 
@@ -28,6 +29,7 @@ class Builder:
         self.graph = graph
         self.successors: dict[Node, Node] = {}  # of each node that has been replaced
         self._shared: dict[Any, Node] = {}
+        self._exact_in = functools.cache(exact_nodes)
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         args = tuple(map(self.argument, args))
@@ -50,9 +52,19 @@ class Builder:
         return self.successors.get(node, node)
 
     def replace(self, node: Node, successor: Node) -> None:
-        self.successors[node] = successor
+        self.successors[node] = successor = self.standing_in(node, successor)
         node.replace_all_uses_with(successor)
         refresh_views(successor)
+
+    def standing_in(self, node: Node, successor: Node) -> Node:
+        """`successor`, with all of the strides of `node` where control flow will compare them."""
+        if node not in self._exact_in(node.graph):
+            return successor
+        wanted = all_strides(nodes.value(node))
+        if wanted == all_strides(nodes.value(successor)):
+            return successor
+        offset = as_size(nodes.value(successor).storage_offset())
+        return self.call(aten.as_strided.default, successor, nodes.shape(node), wanted, offset)
 
     def outputs(
         self, sites: Sequence[Site[Any]], results: Sequence[Node]

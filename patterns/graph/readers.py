@@ -11,7 +11,13 @@ import torch
 from torch.fx import Graph, Node
 
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument, restrided_outputs, schema, storage_id
+from fx_fusion.patterns.graph._torch import (
+    argument,
+    compares_strides,
+    restrided_outputs,
+    schema,
+    storage_id,
+)
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 
 MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._int_mm}
@@ -42,6 +48,15 @@ def rigid_nodes(graph: Graph) -> set[Node]:
         elif not takes_any_strides(node) or (node in rigid and not has_its_own_layout(node)):
             rigid.update(node.all_input_nodes)
     return rigid
+
+
+def exact_nodes(graph: Graph) -> set[Node]:
+    """The rigid nodes that must also keep the strides of their dimensions of size 1."""
+
+    def layout_sources(node: Node) -> list[Node]:
+        return [] if has_its_own_layout(node) else node.all_input_nodes
+
+    return set(nodes.ancestors(filter(compares_strides, graph.nodes), layout_sources))
 
 
 def _rigid_results(output: Node) -> Iterator[Node]:

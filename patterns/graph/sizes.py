@@ -45,6 +45,10 @@ def as_stride(value: Any) -> Size:
     return size if isinstance(size, int) else as_size(without_floors_of_one(size))
 
 
+def all_strides(x: torch.Tensor) -> list[Size]:
+    return list(map(as_stride, x.stride()))
+
+
 def strides_that_matter(x: torch.Tensor) -> list[Size]:
     """Those of the dimensions that are not of size one."""
     return [as_stride(x.stride(dim)) for dim in range(x.dim()) if as_size(x.shape[dim]) != 1]

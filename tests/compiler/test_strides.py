@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BATCH, HEAD, HEADS, TOKENS, WIDTH, assert_close, check, norm_rope, rms_norm, rope
+from blocks import (
+    BATCH,
+    HEAD,
+    HEADS,
+    TOKENS,
+    WIDTH,
+    assert_close,
+    check,
+    norm_rope,
+    rms_norm,
+    rope,
+    tables,
+)
 from harness import DEVICES, everywhere
 
 import fx_fusion
@@ -113,3 +125,32 @@ def test_a_result_that_is_saved_for_the_backward(device):
                 torch.autograd.grad(run(x, *tables).sin().sum(), x) for run in (compiled, model)
             )
         assert_close(got, want)
+
+
+def twice(step, x):
+    return torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, step(y)), (x.new_zeros(()), x))
+
+
+CONTROL_FLOW = {
+    "in a branch": lambda site, x: torch.cond(x.sum() > 0, site, torch.sin, (x,)),
+    "in place": lambda site, x: torch.cond(x.sum() > 0, lambda y: site(y.cos()), torch.sin, (x,)),
+    "an operand": lambda site, x: torch.cond(
+        x.sum() > 0, lambda y, x: y.sin(), lambda y, x: x.sin(), (site(x), x)
+    ),
+    "in a loop": lambda site, x: twice(site, x)[1],
+    "a loop's start": lambda site, x: twice(lambda y: x + y.mean(), site(x).sin())[1],
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("place", "dynamic"), [*((each, False) for each in CONTROL_FLOW), ("in a branch", True)]
+)
+def test_control_flow_gets_even_the_stride_of_a_batch_of_one(device, place, dynamic):
+    def model(x, cos, sin):
+        return CONTROL_FLOW[place](lambda y: norm_rope(y, cos, sin), x)
+
+    x = torch.randn(HEADS, TOKENS, 1, HEAD, device=device).permute(2, 1, 0, 3)
+    for each in (args := (x, *(each[None].clone() for each in tables(device)))):
+        torch._dynamo.maybe_mark_dynamic(each, 1 if dynamic else [])
+    assert [op.rstrip("_") for op in check(model, *args).ops] == ["norm_rope"]

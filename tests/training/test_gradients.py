@@ -261,3 +261,13 @@ def test_two_like_tensors_from_one_result_stay_two(made):
     assert graphs.forward == ["adaln"]
     assert got[0].data_ptr() != got[1].data_ptr()
     assert_close(got, want)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="stock Inductor fails on it")
+def test_control_flow_gets_even_the_stride_of_a_batch_of_one():
+    def model(x, cos, sin):
+        operands = norm_rope(x, cos, sin), x
+        return torch.cond(x.sum() > 0, lambda y, x: y.sin(), lambda y, x: x.sin(), operands)
+
+    x = torch.rand(2, TOKENS, 1, HEAD).permute(2, 1, 0, 3).requires_grad_()
+    assert check(model, x, *(each[None] for each in tables())).kernels == ["norm_rope_backward"]
