@@ -48,8 +48,8 @@ class Tally:
 
     def __str__(self):
         return (
-            "{programs} programs, {fused} with a fused op, {failed} failed; {excused} let off, "
-            "as stock Inductor is wrong too ({crashed} of them crash it)"
+            "{programs} programs, {fused:d} with a fused op, {failed:d} failed; "
+            "{excused:d} let off, as stock Inductor is wrong too ({crashed:d} of them crash it)"
         ).format_map(self.counts)
 
     @property
