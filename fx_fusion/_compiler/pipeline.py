@@ -24,7 +24,7 @@ from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import is_a_backward, is_either_half
+from fx_fusion.patterns.graph._torch import is_a_backward, is_either_half, mark_as_whole
 from fx_fusion.patterns.sites.scan import Scan
 
 log = logging.getLogger("fx_fusion")
@@ -54,6 +54,7 @@ def fuse_for_training(graph: Graph, settings: Settings) -> list[Outcome]:
         probe := probing.trace(graph)
     ):
         return []
+    mark_as_whole(probe.graph)
     # Those that go first are only found. They will store their results, which a site may count on.
     fusions = [each for each in FUSIONS if each.goes_first or each.is_differentiable]
     opaque = {

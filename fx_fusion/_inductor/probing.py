@@ -27,7 +27,6 @@ from fx_fusion._inductor.probe import (
     tensors_in,
     traced,
 )
-from fx_fusion.patterns.graph._torch import VISIBLE
 
 log = logging.getLogger("fx_fusion")
 
@@ -192,8 +191,7 @@ class _Recorder:
         """An input counts as a result, for it may have been written."""
         inner = [x for each in tensors_in((results, inputs)) for x in _inner_tensors(each)]
         graph = self.probe.graph
-        output = graph.output([found.node for found in map(self._find, inner) if found])
-        output.meta[VISIBLE] = ()  # a whole graph, of which no result's strides are restored
+        graph.output([found.node for found in map(self._find, inner) if found])
         self._adopt()
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
             node.target = torch.ops.aten.reshape.default

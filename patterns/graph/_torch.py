@@ -11,7 +11,7 @@ from torch._inductor import inductor_prims  # noqa: F401  (defines prims.fma)
 from torch.fx import Graph, Node
 from torch.utils._sympy.functions import Max
 
-VISIBLE = "user_visible_output_idxs"  # in the `meta` of a whole graph's output
+_VISIBLE = "user_visible_output_idxs"  # in the `meta` of a whole graph's output
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan")
 
 
@@ -80,15 +80,20 @@ def restrided_outputs(output: Node) -> set[Node]:
     results: Any = output.args[0]
     if not isinstance(results, list | tuple):
         return set()
-    visible = set(output.meta.get(VISIBLE, ()))
+    visible = set(output.meta.get(_VISIBLE, ()))
     others = {each for at, each in enumerate(results) if at not in visible}
     return {results[at] for at in visible} - others
+
+
+def mark_as_whole(graph: Graph) -> None:
+    """For one that Inductor has not seen. None of its results has its strides restored."""
+    graph.output_node().meta[_VISIBLE] = ()
 
 
 def compares_strides(node: Node) -> bool:
     """Control flow wants the same strides from each branch, and from each turn of a loop."""
     if node.op == "output":
-        return VISIBLE not in node.meta  # so it ends a subgraph
+        return _VISIBLE not in node.meta  # so it ends a subgraph
     return getattr(node.target, "__name__", None) in _CONTROL_FLOW
 
 
