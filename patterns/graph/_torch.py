@@ -93,7 +93,7 @@ def mark_as_whole(graph: Graph) -> None:
 def compares_strides(node: Node) -> bool:
     """Control flow wants the same strides from each branch, and from each turn of a loop."""
     if node.op == "output":
-        return _VISIBLE not in node.meta  # so it ends a subgraph
+        return _VISIBLE not in node.meta  # a graph that is not known to be whole may be a branch
     return getattr(node.target, "__name__", None) in _CONTROL_FLOW
 
 

@@ -5,7 +5,7 @@ Both go by allow-lists: an op that is not listed here can tell.
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.fx import Graph, Node
@@ -41,22 +41,24 @@ _REARRANGEMENTS = {
 
 def rigid_nodes(graph: Graph) -> set[Node]:
     """The nodes that must keep their strides, for a reader of theirs or one further on."""
-    rigid: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op == "output":
-            rigid.update(_rigid_results(node))
-        elif not takes_any_strides(node) or (node in rigid and not has_its_own_layout(node)):
-            rigid.update(node.all_input_nodes)
-    return rigid
+    readers = (node for node in graph.nodes if node.op != "output" and not takes_any_strides(node))
+    return _with_layout_sources([*_inputs_of(readers), *_rigid_results(graph.output_node())])
 
 
 def exact_nodes(graph: Graph) -> set[Node]:
     """The rigid nodes that must also keep the strides of their dimensions of size 1."""
+    return _with_layout_sources(_inputs_of(filter(compares_strides, graph.nodes)))
 
-    def layout_sources(node: Node) -> list[Node]:
+
+def _inputs_of(readers: Iterable[Node]) -> Iterator[Node]:
+    return (each for reader in readers for each in reader.all_input_nodes)
+
+
+def _with_layout_sources(roots: Iterable[Node]) -> set[Node]:
+    def sources(node: Node) -> list[Node]:
         return [] if has_its_own_layout(node) else node.all_input_nodes
 
-    return set(nodes.ancestors(filter(compares_strides, graph.nodes), layout_sources))
+    return set(nodes.ancestors(set(roots), sources))
 
 
 def _rigid_results(output: Node) -> Iterator[Node]:

@@ -17,6 +17,7 @@ from blocks import (
     tables,
 )
 from harness import DEVICES, everywhere
+from torch._higher_order_ops import scan
 
 import fx_fusion
 
@@ -131,6 +132,10 @@ def twice(step, x):
     return torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, step(y)), (x.new_zeros(()), x))
 
 
+def scanned(step, x):
+    return scan(lambda y, row: (step(y), row.sin()), x, x.new_zeros(2))
+
+
 CONTROL_FLOW = {
     "in a branch": lambda site, x: torch.cond(x.sum() > 0, site, torch.sin, (x,)),
     "in place": lambda site, x: torch.cond(x.sum() > 0, lambda y: site(y.cos()), torch.sin, (x,)),
@@ -139,6 +144,7 @@ CONTROL_FLOW = {
     ),
     "in a loop": lambda site, x: twice(site, x)[1],
     "a loop's start": lambda site, x: twice(lambda y: x + y.mean(), site(x).sin())[1],
+    "in a scan": lambda site, x: scanned(site, x)[0],
 }
 
 
@@ -151,6 +157,7 @@ def test_control_flow_gets_even_the_stride_of_a_batch_of_one(device, place, dyna
         return CONTROL_FLOW[place](lambda y: norm_rope(y, cos, sin), x)
 
     x = torch.randn(HEADS, TOKENS, 1, HEAD, device=device).permute(2, 1, 0, 3)
-    for each in (args := (x, *(each[None].clone() for each in tables(device)))):
+    args = x, *(table[None].clone() for table in tables(device))
+    for each in args:
         torch._dynamo.maybe_mark_dynamic(each, 1 if dynamic else [])
-    assert [op.rstrip("_") for op in check(model, *args).ops] == ["norm_rope"]
+    assert [op.rstrip("_") for op in check(model, *args, fullgraph=True).ops] == ["norm_rope"]

@@ -22,6 +22,7 @@ from fx_fusion._forms import (
 from fx_fusion._library import checks, reference
 from fx_fusion._library.backward.autograd import Formula
 from fx_fusion._library.backward.family import (
+    FEWEST_COLUMNS,
     NO_STEP,
     BackwardFamily,
     Speller,
@@ -64,7 +65,7 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
 
     def runs_in_an_sm(self, piece: RowsBackward[Any], columns: int) -> int:
         """As many as fit with `passed`, which the compiler adds to most sites later."""
-        return runs_that_fill(6144 if piece.branch else 9216, columns)
+        return runs_that_fill(FEWEST_COLUMNS if piece.branch else 3 * FEWEST_COLUMNS // 2, columns)
 
     def reference_of(self, piece: RowsBackward[Tensor]) -> Values:
         values: Values = {}
