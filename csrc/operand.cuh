@@ -48,8 +48,9 @@ struct Scalar {
 
 // A strided tensor. Word kPointer is its address. From kAt on come an offset, three row strides
 // and the column stride, all in bytes. Every row starts at a multiple of kAlign. Dimensions in
-// front of the last kRank are broadcast.
-template <class T, int kPointer, int kAt, int kRank, int kAlign, bool kDense, bool kVariesByItem>
+// front of the last kRank are broadcast. With kBlockLoops, a whole block takes rows in turn.
+template <class T, int kPointer, int kAt, int kRank, int kAlign, bool kDense, bool kVariesByItem,
+          bool kBlockLoops>
 struct Operand {
   using Type = T;
   static constexpr bool kVaries = kVariesByItem;
@@ -60,7 +61,10 @@ struct Operand {
     if constexpr (kRank >= 4) offset += row.first * at[1];
     if constexpr (kRank >= 3) offset += row.second * at[2];
     if constexpr (kVaries) offset += row.item * at[3];
-    return reinterpret_cast<char*>(row.words[kPointer]) + offset;
+    char* start = reinterpret_cast<char*>(row.words[kPointer]) + offset;
+    // Keeps this sum in uniform registers. The compiler would mix each thread's columns into it.
+    if constexpr (kBlockLoops) start = opaque(start);
+    return start;
   }
 
   static __device__ __forceinline__ i64 step(const Row& row) {

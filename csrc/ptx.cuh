@@ -117,6 +117,13 @@ __device__ __forceinline__ void load_once(const void* from, u32* words) {
                : "l"(from));
 }
 
+// The same address, which the compiler can no longer take apart.
+__device__ __forceinline__ char* opaque(char* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // Brings the memory at `from` into L2, and takes no register.
 __device__ __forceinline__ void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(from));

@@ -18,7 +18,7 @@ from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import rewrite
 from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings
-from fx_fusion._fusions import FUSIONS
+from fx_fusion._fusions import FUSIONS, run_sums
 from fx_fusion._fusions.fusion import Fusion
 from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.lowering import is_in_place
@@ -96,6 +96,8 @@ def _refine(graph: Graph, settings: Settings) -> None:
     for fusion in FUSIONS:
         if fusion.flag not in settings.off:
             fusion.refine(graph)
+    run_sums.fit_runs(graph)
+    run_sums.round_totals(graph)
 
 
 def _rewrite_with(

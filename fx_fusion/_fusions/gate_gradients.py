@@ -23,13 +23,11 @@ from fx_fusion._forms import (
     RowsBackward,
     Runs,
     codec,
-    map_tensors,
 )
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.summed import pays, replace_by_sum
-from fx_fusion._library.backward import runs
-from fx_fusion._library.backward.adaln import FAMILY
 from fx_fusion._library.backward.adaln import functional as backward
+from fx_fusion._library.backward.runs import USUAL_LENGTH
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten
@@ -97,10 +95,9 @@ def _replace(site: _Gated, build: Builder) -> None:
     dtype, gate = nodes.dtype(site.total), Coefficient((site.gate,))
     branch = BranchBackward(Gradient(0, dtype), site.x, None, gate, Gradient(None, sums=1))
     pieces = (RowsBackward((), None, passed=site.gradient, branch=branch),)
-    run = runs.length_for(FAMILY, map_tensors(pieces, lambda x, _: nodes.value(x)))
 
     build.anchor, build.origin = site.anchor, site.branch
-    call = build.call(backward, *codec.arguments(AdaLNBackward(pieces, run)))
+    call = build.call(backward, *codec.arguments(AdaLNBackward(pieces, USUAL_LENGTH)))
     stored, sums = (build.call(operator.getitem, call, number) for number in (0, 1))
     replace_by_sum(site.total, Runs(sums, dtype), build)
     build.replace(site.branch, stored)

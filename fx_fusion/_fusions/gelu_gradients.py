@@ -18,13 +18,11 @@ from fx_fusion._forms import (
     ColumnsBackward,
     Gradient,
     codec,
-    map_tensors,
 )
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.summed import pays, replace_by_sum, runs_of, sum_of_rows
-from fx_fusion._library.backward import runs
-from fx_fusion._library.backward.activation import FAMILY
 from fx_fusion._library.backward.activation import functional as backward
+from fx_fusion._library.backward.runs import USUAL_LENGTH
 from fx_fusion.patterns.algebra.slopes import SlopeMatch, slope_at
 from fx_fusion.patterns.algebra.unproved import trying
 from fx_fusion.patterns.graph import nodes
@@ -61,10 +59,9 @@ def _fits(result: Node) -> bool:
 def _replace(match: SlopeMatch, result: Node, total: Node, build: Builder) -> None:
     asked = Gradient(0, nodes.dtype(result), sums=1)
     pieces = (ColumnsBackward(match.gradient, asked, match.x, match.function),)
-    run = runs.length_for(FAMILY, map_tensors(pieces, lambda x, _: nodes.value(x)))
 
     build.anchor = build.origin = result
-    call = build.call(backward, *codec.arguments(ActivationBackward(pieces, run)))
+    call = build.call(backward, *codec.arguments(ActivationBackward(pieces, USUAL_LENGTH)))
     stored, sums = (build.call(operator.getitem, call, number) for number in (0, 1))
     replace_by_sum(total, runs_of(total, sums, build), build)
     build.replace(result, stored)

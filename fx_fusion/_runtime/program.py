@@ -76,6 +76,7 @@ class Program:
         self._words = [0] * pointers
         self._aliases: list[str] = []
         self._tasks: list[tuple[str, Tiling]] = []
+        self._block_loops = False
 
     def tile(self, tiling: Tiling) -> str:
         work = tiling.work
@@ -85,7 +86,9 @@ class Program:
         traits = tiling.is_even, "Role::streamed" if work.streams else "Role::activation"
         return self._alias("Tile", template("Tile", at, tiling.threads, *shape, *traits))
 
-    def run(self, tokens: int, runs: int, length: int) -> str:
+    def run(self, tiling: Tiling, tokens: int, runs: int, length: int) -> str:
+        """Precedes the operands that are read in its loop."""
+        self._block_loops = length > 1 and tiling.lanes == tiling.threads
         return template("Run", self._append(tokens, runs, length), length > 1)
 
     def scalar(self, value: float | None) -> str:
@@ -103,7 +106,7 @@ class Program:
         dense = step == tensor.dtype.itemsize
         alignment = alignment_of([tensor.alignment, offset, *rows])
         varies = rows[-1] != 0 if varies is None else varies
-        layout = (len(tensor.shape), alignment, dense, varies)
+        layout = (len(tensor.shape), alignment, dense, varies, self._block_loops)
         return template("Operand", TYPES[tensor.dtype], tensor.slot, at, *layout)
 
     def scalars(self, tensor: Strided, *, varies: bool | None = None) -> str:

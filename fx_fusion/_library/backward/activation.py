@@ -1,19 +1,16 @@
 """`fx_fusion::activation_backward`: the gradient through a GELU, and its sum over the tokens."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fx_fusion._forms import ActivationBackward, ColumnsBackward
 from fx_fusion._library.backward.family import (
-    FEWEST_COLUMNS,
     BackwardFamily,
     Speller,
     Values,
     runs_in,
-    runs_that_fill,
 )
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import Result
@@ -47,9 +44,6 @@ class ActivationBackwardFamily(BackwardFamily[ActivationBackward[Strided]]):
             replaced.append(piece.gradient)
         return results
 
-    def runs_in_an_sm(self, piece: ColumnsBackward[Any], columns: int) -> int:
-        return runs_that_fill(2 * FEWEST_COLUMNS, columns)
-
     def reference_of(self, piece: ColumnsBackward[Tensor]) -> Values:
         tensors, kind = (piece.gradient.float(), piece.x.float()), _FUNCTIONS[piece.function][1]
         return {piece.x_gradient: torch.ops.aten.gelu_backward(*tensors, approximate=kind)}
@@ -79,5 +73,4 @@ def _work(piece: ColumnsBackward[Strided], run: int) -> Work:
     return Work((batch, runs_in(tokens, run), strips), width, vector, 1, _STRIPS, streams=True)
 
 
-FAMILY = ActivationBackwardFamily()
-functional, in_place = FAMILY.define()
+functional, in_place = ActivationBackwardFamily().define()

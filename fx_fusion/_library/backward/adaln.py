@@ -22,13 +22,11 @@ from fx_fusion._forms import (
 from fx_fusion._library import checks, reference
 from fx_fusion._library.backward.autograd import Formula
 from fx_fusion._library.backward.family import (
-    FEWEST_COLUMNS,
     NO_STEP,
     BackwardFamily,
     Speller,
     Values,
     runs_in,
-    runs_that_fill,
     shape_of,
     through_norm,
 )
@@ -62,10 +60,6 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
             checks.check_norm(each.norm, shape)
         for coefficient in (branch.gate, *(each.scale for each in piece.modulations)):
             checks.check_coefficient(coefficient, shape)
-
-    def runs_in_an_sm(self, piece: RowsBackward[Any], columns: int) -> int:
-        """As many as fit with `passed`, which the compiler adds to most sites later."""
-        return runs_that_fill(FEWEST_COLUMNS if piece.branch else 3 * FEWEST_COLUMNS // 2, columns)
 
     def reference_of(self, piece: RowsBackward[Tensor]) -> Values:
         values: Values = {}
@@ -237,6 +231,5 @@ def _bases_for_the_sum(form: AdaLN[Variable]) -> list[Variable]:
     return bases if len(bases) == len(form.pieces) else []
 
 
-FAMILY = AdaLNBackwardFamily()
-functional = FAMILY.define_op(in_place=False)
+functional = AdaLNBackwardFamily().define_op(in_place=False)
 AdaLNFormula().register()

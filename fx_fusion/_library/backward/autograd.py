@@ -118,7 +118,7 @@ def _by_kernel(
     if not pieces:
         return
     sums = [each.sums for each in gradients_of(pieces) if each.sums is not None]
-    run = runs.length_for(family, pieces) if sums else 1
+    run = runs.USUAL_LENGTH if sums else 1
     arguments = codec.arguments(with_tensors(family.form_type(pieces, run)))
     results = getattr(torch.ops.fx_fusion, family.name)(*arguments)
     rows = [results[at] for at in sums]

@@ -26,7 +26,6 @@ from fx_fusion._runtime.tiling import Tiling
 
 NO_STEP = "NoStep"
 LONGEST_RUN = 1024
-FEWEST_COLUMNS = 6144  # that keep an SM busy
 
 Values = dict[Gradient | None, Tensor]  # for each token. Under None is what nobody asked for
 
@@ -41,10 +40,6 @@ class BackwardFamily(Family[F]):
 
     @abc.abstractmethod
     def reference_of(self, piece: Any) -> Values: ...
-
-    @abc.abstractmethod
-    def runs_in_an_sm(self, piece: Any, columns: int) -> int:
-        """For a long sequence. Each run holds its columns and their sums in registers."""
 
     def check(self, form: Any) -> None:
         require(1 <= form.run <= LONGEST_RUN, "run", f"1 to {LONGEST_RUN} tokens", form.run)
@@ -98,7 +93,7 @@ class Speller:
         self._results = results
 
     def run(self, tokens: int, length: int) -> str:
-        return self.program.run(tokens, runs_in(tokens, length), length)
+        return self.program.run(self.tiling, tokens, runs_in(tokens, length), length)
 
     def gradient(self, gradient: Gradient | None) -> str:
         numbers = (gradient.result, gradient.sums) if gradient else (None, None)
@@ -115,10 +110,6 @@ class Speller:
 
 def shape_of(piece: Any) -> tuple[int, ...]:
     return tuple(next(tensors_of(piece, Role.INPUT)).shape)
-
-
-def runs_that_fill(room: int, columns: int) -> int:
-    return max(1, round(room / columns))
 
 
 def runs_in(tokens: int, run: int) -> Any:

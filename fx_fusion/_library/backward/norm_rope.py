@@ -18,12 +18,10 @@ from fx_fusion._forms import (
 from fx_fusion._library import norm_rope, reference
 from fx_fusion._library.backward.autograd import Formula
 from fx_fusion._library.backward.family import (
-    FEWEST_COLUMNS,
     BackwardFamily,
     Speller,
     Values,
     runs_in,
-    runs_that_fill,
     through_norm,
 )
 from fx_fusion._library.backward.requests import Requests, Variable
@@ -46,10 +44,6 @@ class NormRopeBackwardFamily(BackwardFamily[NormRopeBackward[Strided]]):
         )
         norm = piece.norm.norm if piece.norm else None
         norm_rope.check_piece(Heads(piece.gradient, norm, piece.rotation))
-
-    def runs_in_an_sm(self, piece: HeadsBackward[Any], columns: int) -> int:
-        """For 32 heads, four are a tenth faster than the three that just fit."""
-        return 2 * runs_that_fill(FEWEST_COLUMNS, columns)
 
     def reference_of(self, piece: HeadsBackward[Tensor]) -> Values:
         values: Values = {}

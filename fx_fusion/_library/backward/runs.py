@@ -1,43 +1,49 @@
 """A sum over tokens has two steps: a float32 row for each run of tokens, and their total."""
 
-import math
+import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fx_fusion._forms import Role, Runs, SumRuns, codec, tensors_of
+from fx_fusion._forms import Runs, SumRuns, codec
 from fx_fusion._library.backward import sum_runs
-from fx_fusion._library.backward.family import (
-    FEWEST_COLUMNS,
-    LONGEST_RUN,
-    BackwardFamily,
-    runs_that_fill,
-)
+from fx_fusion._library.backward.family import LONGEST_RUN, shape_of
+from fx_fusion._library.family import Op, Plan
+from fx_fusion._runtime.program import Launch
 
+USUAL_LENGTH = 16  # for any number of tokens, and so without a guard
 _SHORTEST_RUN = 4
-_LONG_RUN = 32  # from here on, the rows of more runs cost next to nothing
-_SYMBOLIC_RUN = 16
+_THREADS = 768  # that keep an SM busy. Each further run would only add a row to every sum
+_LONG_RUN = 12  # below this, the rows cost more than half of those threads gain
 _SMS = 128  # where the reference stands in for a GPU
 
 
-def length_for(family: BackwardFamily[Any], pieces: Sequence[Any]) -> int:
-    """Gives each SM equally many runs, as a few more would take a wave of their own."""
-    xs, token_dim = [next(tensors_of(piece, Role.INPUT)) for piece in pieces], family.join_dim
-    if not all(isinstance(size, int) for x in xs for size in x.shape):
-        return _SYMBOLIC_RUN  # which needs no guard
-    on_gpu = xs[0].is_cuda
-    sms = torch.cuda.get_device_properties(xs[0].device).multi_processor_count if on_gpu else _SMS
-    columns = max(1, *(math.prod(x.shape[token_dim + 1 :]) for x in xs))
-    fewest = sms * runs_that_fill(FEWEST_COLUMNS, columns)
-    most = sms * min(family.runs_in_an_sm(piece, columns) for piece in pieces)
-    tokens = sum(math.prod(x.shape[: token_dim + 1]) for x in xs)
-    runs = most if tokens >= most * _LONG_RUN else fewest
-    sequences = sum(math.prod(x.shape[:token_dim]) for x in xs)  # each may end in a short run
-    length = math.ceil(tokens / max(runs - sequences + 1, 1))
-    return max(_SHORTEST_RUN, min(length, LONGEST_RUN, max(x.shape[token_dim] for x in xs)))
+def fitted_length(op: Op, form: Any) -> int:
+    """The shortest with which all runs start at once. A few more would take a wave of their own."""
+
+    def is_one_wave(length: int) -> bool:
+        inputs, operands, text = codec.arguments(replace(form, run=length))
+        tensors = inputs + operands
+        plan = Plan(op, len(inputs), tensors, text, [0] * len(tensors))
+        launch, threads = plan.launch(), _THREADS if length >= _LONG_RUN else _THREADS // 2
+        return launch.blocks <= _slots(launch, plan.device, max(1, threads // launch.threads))
+
+    tokens = max(shape_of(piece)[op.family.join_dim] for piece in form.pieces)
+    lengths = range(_SHORTEST_RUN, min(LONGEST_RUN, -(-tokens // 2)))  # two runs are the fewest
+    return _SHORTEST_RUN + bisect.bisect_left(lengths, True, key=is_one_wave)
+
+
+def _slots(launch: Launch, device: torch.device, most_in_an_sm: int) -> int:
+    if device.type != "cuda":
+        return _SMS * most_in_an_sm
+    from fx_fusion._runtime.driver import blocks_in_an_sm  # imports CUDA, which a CPU torch lacks
+
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    return sms * min(most_in_an_sm, blocks_in_an_sm(launch, device.index))
 
 
 def totals(sums: Sequence[Tensor], dim: int) -> list[Tensor]:

@@ -100,6 +100,8 @@ inline void load_now(const void* from, u32* words) {
 
 inline void load_once(const void* from, u32* words) { load_now(from, words); }
 
+inline char* opaque(char* address) { return address; }
+
 // Reads, so that the sanitizer checks the address.
 inline void prefetch_line(const void* from) { (void)*static_cast<const volatile char*>(from); }
 
