@@ -20,6 +20,7 @@ from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings
 from fx_fusion._fusions import FUSIONS, run_sums
 from fx_fusion._fusions.fusion import Fusion
+from fx_fusion._fusions.small_launches import share_small_launches
 from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.probe import examples_of, traced
@@ -98,6 +99,7 @@ def _refine(graph: Graph, settings: Settings) -> None:
             fusion.refine(graph)
     run_sums.fit_runs(graph)
     run_sums.round_totals(graph)
+    share_small_launches(graph)
 
 
 def _rewrite_with(

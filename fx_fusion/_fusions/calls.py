@@ -1,13 +1,24 @@
 """Reads and changes the call of an op that takes a form."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from torch.fx import Node
+import torch
+from torch.fx import Graph, Node
 
 from fx_fusion._forms import codec
 from fx_fusion._fusions.builder import refresh_views
 from fx_fusion._inductor import graphs
+from fx_fusion._library.backward.family import BackwardFamily
+from fx_fusion._library.family import OPS, Op
 from fx_fusion.patterns.graph._torch import argument
+
+
+def backward_calls(graph: Graph) -> Iterator[tuple[Node, Op]]:
+    for name, op in OPS.items():
+        if isinstance(op.family, BackwardFamily):
+            target = getattr(torch.ops.fx_fusion, name).default
+            yield from ((call, op) for call in graph.find_nodes(op="call_function", target=target))
 
 
 def form_of(call: Node) -> Any:

@@ -9,11 +9,10 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from fx_fusion._forms import ACTIVATION_DTYPES, SumRuns, gradients_of, map_tensors
 from fx_fusion._fusions.builder import Builder
-from fx_fusion._fusions.calls import form_of, number_of, result_of, set_form
-from fx_fusion._library.backward.family import BackwardFamily
+from fx_fusion._fusions.calls import backward_calls, form_of, number_of, result_of, set_form
 from fx_fusion._library.backward.runs import fitted_length
 from fx_fusion._library.backward.sum_runs import functional as sum_runs
-from fx_fusion._library.family import OPS, Op
+from fx_fusion._library.family import Op
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
 
@@ -21,11 +20,8 @@ from fx_fusion.patterns.graph.nodes import aten, prims
 def fit_runs(graph: Graph) -> None:
     """How many runs fit in a GPU depends on the registers of the finished kernel."""
     build = Builder(graph)
-    for name, op in OPS.items():
-        if isinstance(op.family, BackwardFamily) and not op.in_place:
-            target = getattr(torch.ops.fx_fusion, name).default
-            for call in graph.find_nodes(op="call_function", target=target):
-                _fit(call, op, build)
+    for call, op in backward_calls(graph):
+        _fit(call, op, build)
 
 
 def round_totals(graph: Graph) -> None:
