@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fx_fusion import ops
-from fx_fusion._runtime import disk_cache, nvrtc
+from fx_fusion._runtime import disk_cache, nvrtc, refusals
 
 _Draw = Callable[..., Tensor]
 
@@ -45,7 +45,8 @@ def check_kernels(device: str) -> bool:
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             verdict = "ok"
             try:
-                got, want = (call(_drawer(each, dtype)).cpu() for each in (device, "cpu"))
+                with refusals.raising():
+                    got, want = (call(_drawer(each, dtype)).cpu() for each in (device, "cpu"))
                 torch.testing.assert_close(got, want)
             except Exception as error:  # whatever it is, the user needs to see it and the rest
                 verdict, healthy = f"FAILED: {error}", False

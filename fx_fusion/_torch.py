@@ -1,12 +1,13 @@
 """The private torch APIs that the ops need. The compiler's are in `_inductor/`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fx_fusion import _sources
 
@@ -42,6 +43,11 @@ def below_autograd(op: Any, keys: Any, *args: Any) -> Any:
     """Goes on with a call that reached the op's autograd kernel with these dispatch keys."""
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def any_has_a_tangent(tensors: Sequence[Tensor]) -> bool:
+    is_on = forward_ad._current_level >= 0
+    return is_on and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def profile_event(name: str) -> AbstractContextManager[None]:

@@ -19,12 +19,13 @@ from fx_fusion.patterns.algebra.views import View, is_row_major
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument, example_size
 from fx_fusion.patterns.graph.nodes import aten, is_attention, op
+from fx_fusion.patterns.graph.readers import SCALED_MATMULS
 from fx_fusion.patterns.graph.sizes import as_size, product
 from fx_fusion.patterns.linear import Linear, Product, linear_at
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject
 
-_MATMULS = (aten.mm.default, aten.addmm.default, aten._scaled_mm.default)
+_MATMULS = (aten.mm.default, aten.addmm.default, *(each.default for each in SCALED_MATMULS))
 _AFTER_A_MATMUL = {*nodes.RESHAPES, *nodes.COPIES, aten.add, aten.mul}
 _KEEPS_VALUES = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, aten.clone, operator.getitem}
 _ALIGNED_BYTES = 16  # cuBLAS is slow on a slice of the weight that starts anywhere else

@@ -37,6 +37,8 @@ class Linear(Form, Generic[T]):
 
 def linear_at(node: Node) -> Linear[View] | None:
     arguments: Any = node.args
+    if not nodes.is_real(node):
+        return None
     if node.target is aten.mm.default:
         addend, products = None, [arguments]
     elif node.target is aten.addmm.default:

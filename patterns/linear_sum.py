@@ -23,6 +23,7 @@ from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument, example_size, is_a_backward
 from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.readers import SCALED_MATMULS
 from fx_fusion.patterns.linear import Linear, Product, linear_at
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Output, Site, Subject
@@ -211,7 +212,7 @@ def _base(node: Node, root: Node, shape: tuple[Any, Any]) -> Linear[View] | None
         return None
     if (linear := linear_at(node) or _with_bias_apart(node)) is not None:
         return linear if _shape(linear.products[0]) == shape else None
-    is_fp8 = node.target is aten._scaled_mm.default and nodes.shape(node) == shape
+    is_fp8 = op(node) in SCALED_MATMULS and nodes.shape(node) == shape
     return Linear(View.whole(node), ()) if is_fp8 else None
 
 

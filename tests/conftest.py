@@ -1,6 +1,5 @@
 """Skips what cannot run here, and keeps each run and each test apart from the others."""
 
-import copy
 import gc
 import logging
 import os
@@ -80,25 +79,17 @@ def whether_or_not_it_pays(monkeypatch):
 
 @pytest.fixture
 def without_codegen(monkeypatch):
-    """Inductor stops after our first pass, and the graph runs as traced. Gives our ops in each."""
+    """Inductor stops before its code generation. Gives our ops in each graph that then runs."""
+    from final_graphs import compile_without_codegen, names_of
     from torch._inductor import compile_fx
-
-    from fx_fusion._compiler import passes
-    from fx_fusion._inductor import dry_run
 
     stock, ops = compile_fx.compile_fx, []
 
-    def passes_only(module, inputs, config_patches=None, **options):
-        if "inner_compile" in options:  # the dry run itself
-            return stock(module, inputs, config_patches=config_patches, **options)
+    def compile_graph(module, inputs, *inner, **options):
+        if "inner_compile" in options:  # a dry run
+            return stock(module, inputs, **options)
+        note = lambda calls, is_backward: ops.append(names_of(calls))  # noqa: E731
+        return compile_without_codegen(module, inputs, options["config_patches"], note)
 
-        def note(graph):
-            names = (str(node.target).split(".") for node in graph.nodes)
-            ops.append([name[1] for name in names if name[0] == "fx_fusion" and name[1:]])
-
-        patches = config_patches | {passes.POST: note}
-        dry_run.run_passes_only(copy.deepcopy(module), inputs, patches)
-        return module
-
-    monkeypatch.setattr(compile_fx, "compile_fx", passes_only)
+    monkeypatch.setattr(compile_fx, "compile_fx", compile_graph)
     return ops

@@ -1,40 +1,86 @@
-"""Keeps a fused result from showing a fault in torch's cuDNN attention.
+"""Cures a fault in the backward of torch's cuDNN attention.
 
-torch 2.11 keeps the plan of its backward by the layouts of Q, K and V alone, and so reads each
-gradient with the strides of the first one. Where Inductor computes a gradient elementwise, it
-stores a slice of it apart, with no gaps. The same slice of one of our results would have gaps.
+It keeps its plan by the layouts of Q, K and V alone, and so reads each later result and gradient
+with the strides of the first. So each result gets Q's order, and each gradient the usual one.
 """
 
-import operator
+from collections.abc import Callable
+from typing import Any
 
-from torch import Tensor
+import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fx_fusion._fusions.builder import Builder
+from fx_fusion._inductor import lowering
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph.nodes import aten
+from fx_fusion.patterns.graph._torch import argument
+from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.sizes import as_size
 
+_IS_FAULTY = torch.__version__ < "2.16"
 _BACKWARD = aten._scaled_dot_product_cudnn_attention_backward.default
-_VIEWS = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, operator.getitem}
+_HEADS_WITHIN_TOKENS = 3, 1, 2, 0  # as the output projection's backward writes it
+_ALIGNED_COLUMNS = 8  # cuBLAS is slow on a slice of the weight that starts anywhere else
 
 
-def close_gaps(graph: Graph) -> None:
-    """Runs behind Inductor's passes, which would drop the copy."""
+def give_one_layout(graph: Graph) -> None:
+    for call in _calls(graph):
+        lowering.lower_with(call, _lower)
+
+
+def split_matmuls(graph: Graph) -> None:
+    """A gradient that is some columns of a matmul would be copied, so they get a matmul each.
+
+    Before                              After
+        whole = g @ weight                  attention = g @ weight[:, :n]
+        attention = whole[..., :n]          mlp = g @ weight[:, n:]
+        mlp = whole[..., n:]
+    """
     build = Builder(graph)
-    for call in graph.find_nodes(op="call_function", target=_BACKWARD):
-        gradient = call.all_input_nodes[0]
-        *_, source = nodes.origins(gradient, _VIEWS)
-        if _replaces_elementwise(source) and not _has_no_gaps(nodes.value(gradient)):
-            build.anchor = build.origin = call
-            call.update_arg(0, build.call(aten.clone.default, gradient))
+    for call in _calls(graph):
+        *_, part = nodes.origins(call.all_input_nodes[0], {*nodes.RESHAPES, aten.permute})
+        if op(part) is not aten.slice:
+            continue
+        *_, matmul = nodes.origins(part.all_input_nodes[0], nodes.RESHAPES)
+        parts = nodes.consumers(matmul, lambda node: op(node) in nodes.RESHAPES)
+        if matmul.target is aten.mm.default and _are_its_columns(parts, matmul):
+            for each in parts:
+                _by_itself(each, matmul, build)
+            nodes.erase_unused(parts)
 
 
-def _replaces_elementwise(node: Node) -> bool:
-    """A slice of one matmul has gaps under stock Inductor too."""
-    return nodes.namespace(node) == "fx_fusion" and not nodes.is_adapter(node)
+def _calls(graph: Graph) -> list[Node]:
+    return graph.find_nodes(op="call_function", target=_BACKWARD) if _IS_FAULTY else []
 
 
-def _has_no_gaps(x: Tensor) -> bool:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return statically_known_true(last + 1 == x.numel())
+def _lower(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    gradient, q, k, v, result, *rest = args
+    gradient = lowering.with_no_gaps(gradient, _HEADS_WITHIN_TOKENS)
+    result = lowering.with_no_gaps(result, lowering.order_of(q))
+    return stock(gradient, q, k, v, result, *rest, **kwargs)
+
+
+def _are_its_columns(parts: list[Node], matmul: Node) -> bool:
+    """Whether the parts are slices of whole vectors, which are no more work than the matmul."""
+    width = nodes.shape(matmul)[1]
+    if not all(
+        op(x) is aten.slice and nodes.shape(x.all_input_nodes[0])[-1] == width for x in parts
+    ):
+        return False
+    widths = [nodes.shape(x)[-1] for x in parts]
+    edges = [*widths, *map(_start, parts)]
+    is_aligned = all(isinstance(x, int) and x >= 0 and x % _ALIGNED_COLUMNS == 0 for x in edges)
+    is_dense = all(argument(x, "step") == 1 for x in parts)
+    return is_aligned and is_dense and len(parts) > 1 and sum(widths) == width and all(widths)
+
+
+def _start(part: Node) -> Any:
+    return as_size(argument(part, "start") or 0)
+
+
+def _by_itself(part: Node, matmul: Node, build: Builder) -> None:
+    x, weight = matmul.args
+    build.anchor, build.origin = part, matmul
+    columns = _start(part), _start(part) + nodes.shape(part)[-1]
+    product = build.call(aten.mm.default, x, build.call(aten.slice.Tensor, weight, 1, *columns))
+    build.replace(part, build.call(aten.reshape.default, product, nodes.shape(part)))

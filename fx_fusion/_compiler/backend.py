@@ -1,6 +1,5 @@
 """The entry point behind `torch.compile(model, backend="fx_fusion")`."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,8 +30,7 @@ class Backend:
         **naming: Any,
     ) -> Any:
         given = wrappers.checked_options(mode, options) | dict(config_patches or {})
-        stock = functools.partial(wrappers.compile_graph, module, inputs, **naming)
-        return wrappers.for_saving(compile_fused(inputs, given, stock))
+        return wrappers.for_saving(compile_fused(module, inputs, given, **naming))
 
     def get_compiler_config(
         self, *, mode: str | None = None, options: Options = None, **_: Any

@@ -1,28 +1,39 @@
 """One compilation with our passes, by the backend or by plain `torch.compile`."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from fx_fusion._compiler import devices, gradients, passes, safety_net
 from fx_fusion._config import config, current_settings
-from fx_fusion._inductor import wrappers
+from fx_fusion._inductor import graphs, wrappers
 
 Options = dict[str, Any]
-Compile = Callable[[Options], Any]
 _patch = contextlib.ExitStack()
 
 
-def compile_fused(inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
-    """`stock` compiles the graph of `inputs` with the options that it is given."""
-    settings = current_settings()
+def compile_fused(module: GraphModule, inputs: Sequence[Any], given: Options, **naming: Any) -> Any:
+    settings, theirs = current_settings(), passes.without_ours(given)
     # The passes warn too, but do not run on a cache hit.
     devices.warn_if_unable([each for each in inputs if isinstance(each, torch.Tensor)], settings)
+    stock = functools.partial(wrappers.compile_graph, module, inputs, **naming)
+    ours = functools.partial(stock, backward=functools.partial(_compile_backward, theirs))
     return safety_net.first_ours(
-        lambda: gradients.watched(stock, given | passes.hooks(settings, given), inputs),
-        lambda: stock(given | passes.without_ours(given)),
+        lambda: gradients.watched(ours, given | passes.hooks(settings, given), inputs),
+        lambda: stock(given | theirs),
+    )
+
+
+def _compile_backward(theirs: Options, module: GraphModule, stock: Callable[..., Any]) -> Any:
+    """The forward's ops have left theirs in it, which Inductor can call as it does any others."""
+    untouched = copy.deepcopy(module)
+    return safety_net.first_ours(
+        lambda: stock(module), lambda: graphs.config.patch(theirs)(stock)(untouched)
     )
 
 
@@ -32,10 +43,6 @@ def join_plain_compile(enabled: bool) -> None:
     Inductor's global config would not do: it is kept for each thread, and whoever sets a pass
     there or in `options` replaces ours.
     """
-
-    def handle(inputs: Sequence[Any], given: Options, stock: Compile) -> Any:
-        return compile_fused(inputs, given, stock) if config.enabled else stock(given)
-
     _patch.close()
     if enabled:
-        _patch.enter_context(wrappers.intercepting(handle))
+        _patch.enter_context(wrappers.intercepting(compile_fused, lambda: config.enabled))

@@ -9,7 +9,7 @@ from fx_fusion._compiler.find import Findings, kept
 from fx_fusion._compiler.placement import Placement
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import Context, Fusion
-from fx_fusion._inductor import graphs
+from fx_fusion._inductor import graphs, sizes
 from fx_fusion._inductor.probe import Probe
 from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.graph import nodes
@@ -42,6 +42,8 @@ def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
             return for_all
         if any(each.node in rigid and not each.keeps_strides for each in site.outputs):
             return "its result would have other strides, and a reader may depend on them"
+        if not sizes.are_computable(site.view_ops, lambda symbol: symbol.is_integer):
+            return "one of its sizes is a function that cannot be written into the graph"
         if first_write < max(site.replaced):
             return "the graph writes to a tensor before the site ends"
         return fusion.why_not(site) or why_slower(fusion, site, context)
@@ -58,6 +60,8 @@ def decide_for_training(
     settings: Settings, probe: Probe, draft: Draft, found: Findings
 ) -> Findings:
     def why_not(site: Site[Any]) -> str | None:
+        if probe.doubt:
+            return probe.doubt
         try:
             sources = Placement.of(probe, [site]).sources.values()
         except Limit as limit:
@@ -85,6 +89,8 @@ def why_nothing(graph: Graph) -> str | None:
     """Why no part of the graph may be changed."""
     if graphs.config.emulate_precision_casts:
         return "emulate_precision_casts asks for roundings that the kernels skip"
+    if graphs.asks_for_eager_numerics():
+        return "Inductor's numerics setting asks for eager's results, bit for bit"
     if len({(node.meta.get("custom") or {}).get("stream") or 0 for node in graph.nodes}) > 1:
         return "the graph runs on several streams, and a fused op runs on one"
     return None

@@ -3,15 +3,16 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from fx_fusion._compiler.decide import NEEDED_BY_BACKWARD
+from fx_fusion._compiler.inplace import calls_in_place
 from fx_fusion._compiler.passes import BEFORE_AUTOGRAD, hooks
 from fx_fusion._compiler.pipeline import Outcome
 from fx_fusion._compiler.report import (
@@ -25,7 +26,6 @@ from fx_fusion._compiler.report import (
 )
 from fx_fusion._config import current_settings
 from fx_fusion._inductor import dry_run, tracing
-from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.stitching import Stitcher
 from fx_fusion.patterns.graph.nodes import namespace
 
@@ -91,23 +91,30 @@ def _running_module(paths: Mapping[int, str]) -> str:
 def _rows(module: GraphModule, inputs: Sequence[Any]) -> list[Row]:
     settings = replace(current_settings(), devices=None, strict=False)
     early, forward, backward = list[Outcome](), list[Outcome](), list[Outcome]()
-    graphs: list[Graph] = []  # the forward one, once it is the backward's turn
-    options = hooks(settings, {}, lambda found: (backward if graphs else forward).extend(found))
-    options[BEFORE_AUTOGRAD] = replace(options[BEFORE_AUTOGRAD], listener=early.extend)
-    before_backward = graphs.append if settings.training else None
-    dry_run.run_passes_only(module, inputs, options, before_backward=before_backward)
+    finals: list[list[Graph]] = []  # the forward graph and its subgraphs, then the backward's
+    in_place: set[Node] = set()
 
-    fused = [each.row for each in _in_forward(graphs, [each for each in early if each.call])]
+    def note_final(final: GraphModule) -> None:
+        finals.append([each.graph for each in final.modules() if isinstance(each, GraphModule)])
+        in_place.update(*map(calls_in_place, finals[-1]))
+
+    def rows(outcomes: Iterable[Outcome]) -> list[Row]:
+        return [replace(each.row, in_place=each.call in in_place) for each in outcomes]
+
+    options = hooks(settings, {}, lambda found: (backward if finals else forward).extend(found))
+    options[BEFORE_AUTOGRAD] = replace(options[BEFORE_AUTOGRAD], listener=early.extend)
+    dry_run.run_passes_only(module, inputs, options, note_final, with_backward=settings.training)
+
+    fused = rows(_in_forward(finals[0] if finals else [], [each for each in early if each.call]))
     reasons = {each.row.identity: each.row.reason for each in early if not each.call}
     later = [
         row.declined(reasons.get(row.identity) or row.reason)
         if row.reason == NEEDED_BY_BACKWARD
         else row
-        for row in (each.row for each in forward)
+        for row in rows(forward)
     ]
     mirrored = [replace(row, in_place=False, bytes_saved=0) for row in reversed(fused)]
-    mirrored += [each.row for each in backward]
-    return fused + later + [replace(row, direction="backward") for row in mirrored]
+    return fused + later + [replace(row, direction="backward") for row in mirrored + rows(backward)]
 
 
 def _in_forward(graphs: Sequence[Graph], early: Sequence[Outcome]) -> list[Outcome]:
@@ -116,6 +123,6 @@ def _in_forward(graphs: Sequence[Graph], early: Sequence[Outcome]) -> list[Outco
     def key(call: Any) -> tuple[str, Any]:
         return place_of(call), call.args[-1]
 
-    ours = (n for g in graphs for n in g.nodes if is_in_place(n) or namespace(n) == "fx_fusion")
+    ours = (node for graph in graphs for node in graph.nodes if namespace(node) == "fx_fusion")
     calls = {key(node): node for node in ours if isinstance(node.args[-1], str)}
     return [replace(each, call=calls.get(key(each.call))) for each in early]

@@ -23,7 +23,7 @@ def find(
     fusions: Sequence[Fusion[Any]],
     off: Container[str],
     decide: Callable[[Draft, Findings], Findings],
-    opaque: Collection[Node] = (),
+    opaque: Collection[Node] | None = None,
     *,
     for_training: bool = False,
 ) -> Findings:

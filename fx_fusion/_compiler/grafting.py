@@ -10,11 +10,12 @@ from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._compiler import safety_net
 from fx_fusion._compiler.find import Finding
-from fx_fusion._compiler.placement import Placement, Source, lineage
+from fx_fusion._compiler.placement import Placement, lineage
 from fx_fusion._compiler.rewrite import launches
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion
-from fx_fusion._inductor.probe import Probe, Traced, traced
+from fx_fusion._inductor import dtensors
+from fx_fusion._inductor.probe import Probe, Traced, example_of, traced
 from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
@@ -23,7 +24,6 @@ from fx_fusion.patterns.sites.site import Site, between
 
 # Prims have no derivative, and a view may not suit the strides of the real trace.
 _INSTEAD: dict[Any, Any] = {
-    prims.convert_element_type.default: aten.to.dtype,
     prims.rev.default: aten.flip.default,
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
@@ -65,14 +65,14 @@ class _Grafter(Builder):
     def __init__(self, graph: Graph, probe: Probe) -> None:
         super().__init__(graph)
         self._made: dict[Traced, Node] = {}  # the outputs of sites so far
-        self._sources: dict[Traced, Source] = {}
-        self._repeats: dict[tuple[Traced, Node], Node] = {}
-        for node in graph.find_nodes(op="placeholder"):
+        self._place = Placement({}, [])
+        self._repeats: dict[tuple[Traced | Node, Node], Node] = {}
+        for node in filter(probe.inputs.__contains__, graph.find_nodes(op="placeholder")):
             node.meta["val"] = probe.inputs[node]
 
     def graft(self, fusion: Fusion[Any], sites: Sequence[Site[Any]], place: Placement) -> Node:
         self.anchor, self.origin = place.first_reader.node, sites[-1].replaced[-1]
-        self._sources = place.sources
+        self._place = place
         for site in sites:
             _pin_floats(site)
         results = fusion.emit(sites, self)
@@ -80,7 +80,7 @@ class _Grafter(Builder):
             self._made[traced(old)] = self.standing_in(old, new)
         for use in place.uses:
             new = self._derived(use.value, use.output, self._made[use.output])
-            use.call.node.replace_input_with(use.argument, new)
+            use.call.node.replace_input_with(use.argument, self._like(use.argument, new))
         return results[0].all_input_nodes[0]
 
     def finish(self) -> None:
@@ -91,6 +91,8 @@ class _Grafter(Builder):
         module.recompile()
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        if target is prims.convert_element_type.default:  # `to` might not copy
+            return super().call(aten._to_copy.default, args[0], dtype=args[1])
         return super().call(_INSTEAD.get(target, target), *args, **kwargs)
 
     def current(self, node: Node) -> Node:
@@ -99,9 +101,24 @@ class _Grafter(Builder):
         leaf = traced(node)
         if output := next((each for each in lineage(leaf) if each in self._made), None):
             return self._derived(leaf, output, self._made[output])
-        source = self._sources[leaf]
-        source.holder.node.meta["val"] = nodes.value(source.value.node)
-        return self._derived(leaf, source.value, source.holder.node)
+        source = self._place.sources[leaf]
+        holder, value = source.holder.node, nodes.value(source.value.node)
+        if dtensors.is_dtensor(example := example_of(holder)):
+            to_local = dtensors.to_local_like(example, self._place.replicated)
+            holder = self.insert(to_local, (holder,), {}, value)
+        holder.meta["val"] = value
+        return self._derived(leaf, source.value, holder)
+
+    def _like(self, argument: Node, node: Node) -> Node:
+        """`node`, as a DTensor if `argument` is one. Each value stays one tensor."""
+        example = example_of(argument)
+        if dtensors.is_dtensor(example):
+            if (argument, node) not in self._repeats:
+                from_local = dtensors.from_local_like(example)
+                self._repeats[argument, node] = self.insert(from_local, (node,), {}, None)
+            node = self._repeats[argument, node]
+        node.meta["example_value"] = example  # which tells a region what needs a gradient
+        return node
 
     def _derived(self, wanted: Traced, given: Traced, node: Node) -> Node:
         """`wanted`, from a `node` that has the value `given`."""

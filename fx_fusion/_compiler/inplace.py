@@ -1,12 +1,17 @@
-"""The second pass: swaps a functional op for its in-place twin, where the graph owns the input."""
+"""Calls an op's in-place twin, where the graph owns the input.
 
+The graph stays functional. Each call is decided as Inductor lowers it, and so on the final graph.
+"""
+
+import functools
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from torch.fx import Graph, Node
 
+from fx_fusion._compiler import safety_net
 from fx_fusion._compiler.ownership import Ownership
 from fx_fusion._config import Settings
 from fx_fusion._fusions import FUSIONS
@@ -16,9 +21,10 @@ from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import schema_of
 
 _REGISTERED: dict[graphs.OpOverload, graphs.OpOverload] = {}
+_MAY_GO_IN_PLACE = "fx_fusion_may_go_in_place"  # in a node's `meta`
 
 
-def inplace_map() -> Mapping[graphs.OpOverload, graphs.OpOverload]:
+def inplace_map() -> Mapping[Any, graphs.OpOverload]:
     """Each functional op with its in-place twin, read-only."""
     return MappingProxyType(ChainMap(_REGISTERED, *(dict(each.twins) for each in FUSIONS)))
 
@@ -44,20 +50,47 @@ def register_inplace(functional: Any, inplace: Any) -> None:
     _REGISTERED[op] = twin
 
 
-def go_in_place(graph: Graph, settings: Settings) -> None:
-    twins = dict(inplace_map())
-    calls = [node for node in graph.nodes if node.target in twins]
-    if not calls:
-        return
-    ownership = Ownership(graph, twins)
-    for call in calls:
-        twin = twins[call.target]
-        written = _overwritten(call, twin)
-        if written and _is_wanted(written[0], settings) and ownership.may_overwrite(call, written):
-            is_list = not nodes.is_tensor(call)
-            call.target = target = lowering.in_place_target(twin, _written(twin), is_list)
-            call.meta["val"] = graphs.run_fake(target.infer, *call.args, **call.kwargs)
-            refresh_views(call)
+def allow_in_place(graph: Graph, settings: Settings) -> None:
+    twins, prove = dict(inplace_map()), functools.partial(_proved, settings.strict)
+    for call in (node for node in graph.nodes if node.target in twins):
+        written = _overwritten(call, twins[call.target])
+        if written and _is_wanted(written[0], settings):
+            call.meta[_MAY_GO_IN_PLACE] = True
+            lowering.lower_with(call, functools.partial(_lower, prove))
+
+
+def calls_in_place(graph: Graph) -> set[Node]:
+    """Those of a final graph that are to be lowered to their twins."""
+    if not (calls := [node for node in graph.nodes if _MAY_GO_IN_PLACE in node.meta]):
+        return set()
+    ownership = Ownership(graph, dict(inplace_map()))
+    return {call for call in calls if _goes_in_place(call, ownership)}
+
+
+def _proved(strict: bool, graph: Graph) -> set[Node]:
+    with safety_net.under_a_proof(strict=strict):
+        return calls_in_place(graph)
+    return set()
+
+
+def _lower(prove: Any, call: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if call not in lowering.of_final_graph(prove, call.graph):
+        return lowering.lower_call(call, stock, *args, **kwargs)
+    twin = inplace_map()[call.target]
+    results = lowering.lower_twin(call, twin, _written(twin), args, kwargs)
+    return results[0] if nodes.is_tensor(call) else results
+
+
+def _goes_in_place(call: Node, ownership: Ownership) -> bool:
+    """If so, the call's results and their views take on the strides of what is written."""
+    written = _overwritten(call, inplace_map()[call.target])
+    if not (written and ownership.may_overwrite(call, written)):
+        return False
+    results = graphs.tree_leaves(nodes.value(call))
+    results[: len(written)] = map(nodes.value, written)
+    call.meta["val"] = results[0] if nodes.is_tensor(call) else results
+    refresh_views(call)
+    return True
 
 
 def _overwritten(call: Node, twin: graphs.OpOverload) -> list[Node]:

@@ -13,14 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from fx_fusion._compiler.overlaps import PARTITIONS, are_disjoint, is_narrowing_view
 from fx_fusion._inductor import graphs
-from fx_fusion._inductor.lowering import is_in_place
-from fx_fusion.patterns.algebra.elements import Element
-from fx_fusion.patterns.algebra.index import Index, frame
-from fx_fusion.patterns.algebra.trails import follow
-from fx_fusion.patterns.algebra.unproved import Unproved
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import storage_id
+from fx_fusion.patterns.graph._torch import schema, storage_id
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import (
     MATMULS,
@@ -29,7 +25,7 @@ from fx_fusion.patterns.graph.readers import (
     rigid_nodes,
     takes_any_strides,
 )
-from fx_fusion.patterns.graph.sizes import all_strides, as_size, at_most, product
+from fx_fusion.patterns.graph.sizes import all_strides, as_size
 
 # Ops that Inductor gives a buffer of their own. Others, such as index_put or a collective's wait,
 # can end up as their input.
@@ -37,14 +33,13 @@ _ALLOCATES = {
     *MATMULS, aten.convolution,
     aten.add, aten.sub, aten.mul, aten.div, aten.clone, prims.convert_element_type,
 }  # fmt: skip
-_PARTITIONS = {*nodes.RESHAPES, *nodes.SLICES, aten.permute, operator.getitem}
-_VIEWS = {*_PARTITIONS, *nodes.COMPLEX_VIEWS, aten.expand}
-_CUSTOM_KERNELS = ("triton_kernel_wrapper_functional", "flex_attention")
+_CUSTOM_KERNELS = ("triton_kernel_wrapper_mutation", "flex_attention")
 _MOST_READS = 16  # each is compared with each other one
 
 
 class Ownership:
-    """The rule for one graph. The ops in `functional` return new tensors."""
+    """The rule for one final graph, which may have writes. The ops in `functional` return new
+    tensors."""
 
     def __init__(self, graph: Graph, functional: Container[Any]) -> None:
         self._functional = functional
@@ -54,10 +49,11 @@ class Ownership:
         self._varying = set(nodes.ancestors(inputs, nodes.readers))
         self._bases: dict[Node, Node] = {}  # what each node is a view of, or the node itself
         self._reads: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)  # of each base
-        needed = nodes.needed(graph, {})  # a site's old nodes may stay for their shapes alone
+        unread = _for_their_shapes(graph)
         for node in graph.nodes:
-            self._bases[node] = self._bases[node.all_input_nodes[0]] if _is_view(node) else node
-            if node in needed and nodes.reads_values(node) and not _is_view(node):
+            is_view = is_narrowing_view(node)
+            self._bases[node] = self._bases[node.all_input_nodes[0]] if is_view else node
+            if node not in unread and not is_view:
                 for x in _arguments(node):
                     self._reads[self._bases[x]].append((node, x))
 
@@ -86,8 +82,7 @@ class Ownership:
             if len(_holders(call, base.args[1])) > 1:
                 return False
             base = call
-        is_new = base.target in self._functional or is_in_place(base)
-        return is_new or _allocates(base)
+        return base.target in self._functional or _allocates(base)
 
     def _is_only_read_by(self, cat: Node, part: Node) -> bool:
         base = self._bases[part]
@@ -106,8 +101,19 @@ class Ownership:
         # An earlier rewrite may yet change the strides of what follows its inputs' layout.
         base = self._bases[x]
         maker = base.all_input_nodes[0] if op(base) is operator.getitem else base
-        is_settled = has_its_own_layout(maker) or is_in_place(maker)
+        is_settled = has_its_own_layout(maker) or maker.target in self._functional
         return is_settled or self._rigid.isdisjoint(holders)
+
+
+def _for_their_shapes(graph: Graph) -> set[Node]:
+    """The nodes whose values nothing needs. A site's old ones may stay for their shapes alone."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_known = schema(node) is not None or op(node) is operator.getitem
+        is_unread = is_known and found.issuperset(node.users) and not nodes.stays(node)
+        if is_unread or not nodes.reads_values(node):
+            found.add(node)
+    return found
 
 
 def _need_no_copy(holders: Sequence[Node], tensor: torch.Tensor) -> bool:
@@ -118,7 +124,7 @@ def _need_no_copy(holders: Sequence[Node], tensor: torch.Tensor) -> bool:
         for user in nodes.readers(node):
             if user.op == "output" or user.meta.get("unbacked_bindings"):
                 return False
-            if _is_view(user):
+            if is_narrowing_view(user):
                 view = graphs.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
                 if op(user) is aten.reshape and storage_id(view) != storage_id(tensor):
                     return False
@@ -165,7 +171,7 @@ def _is_part_of(x: Node, base: Node) -> bool:
     if 0 in _strides(nodes.value(x)):
         return False
     while x is not base:
-        if op(x) not in _PARTITIONS or x.target is aten.view.dtype:
+        if op(x) not in PARTITIONS:
             return False
         source = x.all_input_nodes[0]
         if op(x) is aten.reshape:
@@ -178,12 +184,9 @@ def _is_part_of(x: Node, base: Node) -> bool:
 
 def _is_alone(call: Node, x: Node, base: Node, reads: Sequence[tuple[Node, Node]]) -> bool:
     """Whether `x`, as one argument of `call`, is the only reader of its part of `base`."""
-    others, region = list(reads), _region(x, base)
+    others = list(reads)
     others.remove((call, x))
-    return all(
-        _stays_within(reader) and _disjoint(region, _region(seen, base), base)
-        for reader, seen in others
-    )
+    return all(_stays_within(reader) and are_disjoint(x, seen, base) for reader, seen in others)
 
 
 def _stays_within(reader: Node) -> bool:
@@ -193,45 +196,7 @@ def _stays_within(reader: Node) -> bool:
         reader
     )
     is_trusted = is_custom or getattr(reader.target, "__name__", "") in _CUSTOM_KERNELS
-    return is_trusted or takes_any_strides(reader) or is_in_place(reader)
-
-
-def _is_view(node: Node) -> bool:
-    """Whether it is a view that shows no more than its input does."""
-    return op(node) in _VIEWS and nodes.is_view(node)
-
-
-def _region(node: Node, base: Node) -> Index:
-    """The positions in `base` that `node` can see, or more."""
-    while True:
-        if nodes.is_tensor(node):
-            trail = follow(Element(node, Index.over(frame(nodes.shape(node)))), {base})
-            if (end := trail.end.element).node is base:
-                return end.index
-            if end.node is not node:
-                node = end.node
-                continue
-        node = node.all_input_nodes[0]
-
-
-def _disjoint(first: Index, second: Index, base: Node) -> bool:
-    """Tries to part the two by range, or by their range within some period."""
-    if _apart(first, second):
-        return True
-    shape = nodes.shape(base)
-    periods = [step for _, step in (*first.terms, *second.terms)]
-    for period in dict.fromkeys([*periods, *(product(shape[dim:]) for dim in range(len(shape)))]):
-        try:
-            parts = zip(first.divide(period), second.divide(period), strict=True)
-        except Unproved:
-            continue
-        if any(_apart(*pair) for pair in parts):
-            return True
-    return False
-
-
-def _apart(first: Index, second: Index) -> bool:
-    return at_most(first.last + 1, second.offset) or at_most(second.last + 1, first.offset)
+    return is_trusted or takes_any_strides(reader)
 
 
 def _may_become(user: Node, node: Node) -> bool:

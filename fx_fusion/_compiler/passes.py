@@ -10,11 +10,12 @@ from torch.fx import Graph
 from fx_fusion import _sources
 from fx_fusion._compiler import devices, pipeline, safety_net, stack
 from fx_fusion._compiler.inplace import inplace_map
+from fx_fusion._compiler.saved_views import save_views_safely
 from fx_fusion._config import Settings, current_settings
 from fx_fusion._fusions import FUSIONS
 from fx_fusion._inductor import graphs
 
-BEFORE_AUTOGRAD = "pre_grad_custom_pass"
+BEFORE_AUTOGRAD, JOINT = "pre_grad_custom_pass", "joint_custom_post_pass"
 PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 
 
@@ -65,14 +66,22 @@ class TrainingPass(_Pass):
         self.listener(pipeline.fuse_for_training(graph, self.settings))
 
 
+class JointPass(_Pass):
+    def run(self, graph: Graph) -> None:
+        save_views_safely(graph)
+
+
 class FusePass(_Pass):
     def run(self, graph: Graph) -> None:
         self.listener(pipeline.fuse(graph, self.settings))
 
 
-class InPlacePass(_Pass):
+class FinishPass(_Pass):
     def run(self, graph: Graph) -> None:
         pipeline.finish(graph, self.settings)
+
+
+_PASSES = {BEFORE_AUTOGRAD: TrainingPass, JOINT: JointPass, PRE: FusePass, POST: FinishPass}
 
 
 def options() -> dict[str, Any]:
@@ -89,7 +98,7 @@ def hooks(
 ) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
-    for name, kind in ((BEFORE_AUTOGRAD, TrainingPass), (PRE, FusePass), (POST, InPlacePass)):
+    for name, kind in _PASSES.items():
         present = given.get(name, getattr(graphs.config, name)) or ()
         chosen, theirs = settings, list[Any]()
         for each in present if isinstance(present, list | tuple) else (present,):

@@ -2,9 +2,10 @@
 
 import functools
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -12,8 +13,9 @@ from torch.fx import Graph, Node
 from fx_fusion._compiler import attention_gradients, devices, safety_net
 from fx_fusion._compiler.decide import decide, decide_for_training, why_nothing
 from fx_fusion._compiler.find import Findings, find, kept
+from fx_fusion._compiler.gradient_storage import separate_gradients
 from fx_fusion._compiler.grafting import graft
-from fx_fusion._compiler.inplace import go_in_place
+from fx_fusion._compiler.inplace import allow_in_place, inplace_map
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import rewrite
 from fx_fusion._compiler.rotate_shards import rotate_shards
@@ -22,7 +24,6 @@ from fx_fusion._fusions import FUSIONS, run_sums
 from fx_fusion._fusions.fusion import Fusion
 from fx_fusion._fusions.small_launches import share_small_launches
 from fx_fusion._inductor import lowering, probing
-from fx_fusion._inductor.lowering import is_in_place
 from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import is_a_backward, is_either_half, mark_as_whole
@@ -37,13 +38,9 @@ class Outcome:
     """What became of one subject. `call` is the node that now computes it."""
 
     fusion: Fusion[Any]
-    draft: Row
+    row: Row
     call: Node | None
     is_optional: bool
-
-    @property
-    def row(self) -> Row:
-        return replace(self.draft, in_place=self.call is not None and is_in_place(self.call))
 
 
 def fuse_for_training(graph: Graph, settings: Settings) -> list[Outcome]:
@@ -51,10 +48,9 @@ def fuse_for_training(graph: Graph, settings: Settings) -> list[Outcome]:
     if not (settings.training and probing.is_for_training(graph)):
         return []
     used = {x.device for node in graph.nodes for x in examples_of(node)}
-    if all(devices.why_unable(each, settings) for each in used) or not (
-        probe := probing.trace(graph)
-    ):
+    if all(devices.why_unable(each, settings) for each in used):
         return []
+    probe = probing.trace(graph)
     mark_as_whole(probe.graph)
     # Those that go first are only found. They will store their results, which a site may count on.
     fusions = [each for each in FUSIONS if each.goes_first or each.is_differentiable]
@@ -65,6 +61,10 @@ def fuse_for_training(graph: Graph, settings: Settings) -> list[Outcome]:
     found = find(probe.graph, fusions, settings.off, verdicts, opaque, for_training=True)
     ours = [(fusion, each) for fusion, each in found if fusion.is_differentiable]
     outcomes = _rewritten(ours, functools.partial(graft, probe))
+    if probe.doubt and outcomes:
+        warnings.warn(
+            f"fx_fusion fuses nothing that needs a gradient, as {probe.doubt}", stacklevel=2
+        )
     log.info("for training, %s", _summary([each.row for each in outcomes]))
     return outcomes
 
@@ -77,6 +77,7 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
         devices.warn_if_unable(tensors, settings)
         return []
     rotate_shards(graph, settings)
+    attention_gradients.split_matmuls(graph)
     _refine(graph, settings)
     first = [each for each in FUSIONS if each.goes_first]
     scan, outcomes = Scan(graph, for_training=settings.training), []
@@ -127,13 +128,17 @@ def _rewritten(found: Findings, rewrite: Callable[[Any], Mapping[Any, Node]]) ->
 
 
 def finish(graph: Graph, settings: Settings) -> None:
-    """The second one, behind Inductor's own."""
-    for node in graph.nodes:
-        if nodes.namespace(node) == "fx_fusion":
-            lowering.teach_lowering(node.target)
-    attention_gradients.close_gaps(graph)
+    """The second one, behind Inductor's own. It says how calls are to be lowered."""
+    ours = [node for node in graph.nodes if nodes.namespace(node) == "fx_fusion"]
+    for call in ours:
+        lowering.lower_with(call, lowering.lower_call)
+    if ours:
+        safety_net.note_rewrite(place_of(ours[0]))
+        if is_a_backward(graph):
+            separate_gradients(graph, inplace_map())
+    attention_gradients.give_one_layout(graph)
     if settings.inplace:
-        go_in_place(graph, settings)
+        allow_in_place(graph, settings)
 
 
 def _refuse_declined(outcomes: Sequence[Outcome]) -> None:

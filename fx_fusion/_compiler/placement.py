@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
-from torch.fx import Node
+import torch
+from torch.fx import Node, map_arg
 
-from fx_fusion._inductor.probe import Call, Holder, Probe, Traced, examples_of, traced
+from fx_fusion._inductor import dtensors, sizes
+from fx_fusion._inductor.probe import Call, Holder, Probe, Traced, example_of, examples_of, traced
 from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.algebra.views import is_row_major
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import example_size
+from fx_fusion.patterns.graph._torch import example_size, example_sizes
 from fx_fusion.patterns.graph.nodes import aten, prims
-from fx_fusion.patterns.graph.sizes import strides_that_matter
+from fx_fusion.patterns.graph.sizes import as_size, strides_that_matter
 from fx_fusion.patterns.sites.site import Site, between
 
 _OTHER_STRIDES = "in training, its result must have eager's strides"
@@ -55,6 +57,11 @@ class Placement:
     def first_reader(self) -> Call:
         return min((use.call for use in self.uses), key=lambda call: call.time)
 
+    @property
+    def replicated(self) -> frozenset[dtensors.MeshDim]:
+        """Where the results are DTensors, the dimensions of the mesh that do not shard them."""
+        return dtensors.replicated_dims(example_of(self.uses[0].argument))
+
     @staticmethod
     def of(probe: Probe, sites: Sequence[Site[Any]]) -> "Placement":
         """For one call, just before the first reader. Raises `Limit` if there is no such place."""
@@ -65,7 +72,14 @@ class Placement:
         if not first.has_gradients_on:
             raise Limit("its result is first read with gradients off")
         leaves = [traced(leaf) for site in sites for leaf in site.leaves]
-        return Placement({leaf: _source(probe, leaf, first) for leaf in leaves}, uses)
+        sources = {leaf: _source(probe, leaf, first) for leaf in leaves}
+        results = [example_of(use.argument) for use in uses]
+        operands = [example_of(each.holder.node) for each in sources.values()]
+        if not all(map(dtensors.is_even, results + operands)):
+            raise Limit("in training, its DTensors must be replicated or evenly sharded")
+        if len(set(map(dtensors.replicated_dims, results))) > 1:
+            raise Limit("in training, its results must be sharded on the same ranks")
+        return Placement(sources, uses)
 
 
 def lineage(value: Traced, through: Container[Any] = _REPEATABLE) -> Iterator[Traced]:
@@ -76,19 +90,32 @@ def lineage(value: Traced, through: Container[Any] = _REPEATABLE) -> Iterator[Tr
 
 
 def _is_among(value: Traced, ops: Container[Any]) -> bool:
-    if value.is_opaque or value.target is aten.view.dtype:
+    if value.is_opaque:
         return False
     if value.target is getitem:
         return getitem in ops and _is_among(traced(value.args[0]), ops)
-    return getattr(value.target, "overloadpacket", None) in ops
+    if nodes.op_of(value.target) not in ops:
+        return False
+    return _have_sources(map_arg(value.args[1:], as_size))
+
+
+def _have_sources(arguments: Any) -> bool:
+    """The probe has symbols of its own for what depends on data."""
+    return sizes.are_computable(arguments, lambda x: x.is_integer and x in example_sizes())
 
 
 def _uses(probe: Probe, site: Site[Any]) -> Iterator[Use]:
-    if not all(example_size(nodes.numel(node)) for node in (*site.leaves, *site.replaced)):
-        raise Limit("in training, its sizes may not depend on data")
+    ends = (*site.leaves, *site.replaced)
+    shapes = [nodes.shape(node) for node in ends]
+    if not (
+        all(example_size(nodes.numel(x)) for x in ends) and _have_sources([shapes, site.view_ops])
+    ):
+        raise Limit("in training, its sizes and offsets may not depend on data")
     if not all(output.keeps_strides for output in site.outputs):
         raise Limit(_OTHER_STRIDES)
     inner, outputs = between(site.replaced, site.leaves), set(map(traced, site.replaced))
+    if _sums_gradients_in_float16(site, inner):
+        raise Limit("autograd sums its gradients in float32, where float16 could overflow")
 
     def passes(node: Node) -> bool:
         return _is_among(traced(node), _REPEATABLE) and traced(node) not in outputs
@@ -97,6 +124,20 @@ def _uses(probe: Probe, site: Site[Any]) -> Iterator[Use]:
         for reader in nodes.consumers(output, passes):
             if reader not in inner:
                 yield from _uses_by(probe, traced(reader).owner, traced(output), outputs)
+
+
+def _sums_gradients_in_float16(site: Site[Any], inner: Container[Node]) -> bool:
+    """As where the site reads through a cast that has another reader, or joins two casts."""
+    halves = [each.result for each in site.outputs if nodes.dtype(each.node) == torch.float16]
+    casts = (
+        user
+        for leaf in site.leaves
+        if nodes.dtype(leaf) == torch.float16
+        for user in nodes.consumers(leaf, nodes.is_view)
+        if user in inner and nodes.op(user) is prims.convert_element_type
+    )
+    readers = (each for cast in casts for each in nodes.consumers(cast, nodes.is_view))
+    return len(set(halves)) < len(halves) or not all(each in inner for each in readers)
 
 
 def _uses_by(probe: Probe, call: Call, output: Traced, outputs: Container[Traced]) -> list[Use]:

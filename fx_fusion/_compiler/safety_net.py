@@ -1,8 +1,8 @@
 """An error of ours costs the user a graph's fusions, and never the compilation.
 
 The backend starts over with stock Inductor, which also covers an error that our rewrite causes
-later on. Where nothing of ours surrounds the compilation, as with `options()` or a backward graph,
-the pass puts the graph back as it found it.
+later on. A backward graph is compiled later, and starts over by itself. Where nothing of ours
+surrounds the compilation, as with `options()`, the pass puts the graph back as it found it.
 """
 
 import contextlib
@@ -58,11 +58,19 @@ def before_rewriting(graph: Graph) -> None:
         attempt.restores.insert(0, _checkpoint(graph))
 
 
-@contextlib.contextmanager
-def under(graph: Graph, *, strict: bool) -> Iterator[None]:
+def under(graph: Graph, *, strict: bool) -> contextlib.AbstractContextManager[None]:
     """Surrounds one pass over `graph`."""
+    return _caught(None if strict or _attempt.get() else _checkpoint(graph), strict)
+
+
+def under_a_proof(*, strict: bool) -> contextlib.AbstractContextManager[None]:
+    """Surrounds work that leaves nothing to put back."""
+    return _caught(None if strict or _attempt.get() else lambda: None, strict)
+
+
+@contextlib.contextmanager
+def _caught(restore: Callable[[], None] | None, strict: bool) -> Iterator[None]:
     attempt = _attempt.get()
-    restore = None if strict or attempt else _checkpoint(graph)
     try:
         yield
     except Exception as error:

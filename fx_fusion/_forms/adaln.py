@@ -59,13 +59,15 @@ class AdaLN(Form, Generic[T]):
     """The results of its pieces, concatenated along the last dimension but one.
 
     With a `residual_dtype` the sum is the first result, and the norm reads it as stored. `sinks` is
-    empty, or has an entry for each of `dtypes`.
+    empty, or has an entry for each of `dtypes`. With `may_save_bases`, the backward may read the
+    residuals' bases again, which eager's would not.
     """
 
     pieces: tuple[Rows[T], ...]
     dtypes: tuple[torch.dtype, ...]
     residual_dtype: torch.dtype | None = None
     sinks: tuple[Sink[T] | None, ...] = ()
+    may_save_bases: bool = False
 
     @property
     def values(self) -> list[tuple[torch.dtype, Sink[T] | None]]:

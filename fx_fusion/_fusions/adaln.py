@@ -11,6 +11,7 @@ from fx_fusion._forms import AdaLN
 from fx_fusion._fusions import adaln_training
 from fx_fusion._fusions.bias_gradients import absorb_bias_gradients
 from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.casts import absorb_casts
 from fx_fusion._fusions.fusion import Context
 from fx_fusion._fusions.gate_gradients import fuse_gate_gradients
 from fx_fusion._fusions.kernel import FED_BY_ELEMENTWISE, KernelFusion, stores_its_inputs
@@ -48,6 +49,7 @@ class AdaLNFusion(KernelFusion[AdaLN[View]]):
         return self.call(sites[0].form, build)
 
     def refine(self, graph: Graph) -> None:
+        absorb_casts(graph)
         adaln_training.add_sums_again(graph)
         adaln_training.absorb_gradient_sums(graph)
         adaln_training.widen_gradients(graph)

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fx_fusion._inductor import graphs
+from fx_fusion._inductor import graphs, sizes
 from fx_fusion._inductor.probe import PROVENANCE
 from fx_fusion.patterns.algebra.views import Op, View
 from fx_fusion.patterns.graph import nodes
@@ -33,12 +33,15 @@ class Builder:
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         args = tuple(map(self.argument, args))
+        return self.insert(target, args, kwargs, graphs.run_fake(target, *args, **kwargs))
+
+    def insert(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> Node:
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)
         node.meta.update(
             {key: self.origin.meta[key] for key in PROVENANCE if key in self.origin.meta}
         )
-        node.meta["val"] = graphs.run_fake(target, *args, **kwargs)
+        node.meta["val"] = value
         return node
 
     def shared(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -109,13 +112,10 @@ class Builder:
             return [self.argument(each) for each in value]
         if not isinstance(value, sympy.Expr):
             return value
-        if value.is_Integer:
-            return int(value)
         for node, dim in self._size_sources.get(value, ()):
             if node < self.anchor:
                 return node if dim is None else self.shared(aten.sym_size.int, node, dim)
-        combine = functools.partial(self.shared, graphs.sympy_to_python(value))
-        return functools.reduce(combine, value.args)
+        return sizes.compute(value, self.shared)
 
     @functools.cached_property
     def _size_sources(self) -> dict[sympy.Expr, list[tuple[Node, int | None]]]:

@@ -39,7 +39,12 @@ class LinearSumFusion(Fusion[_Form]):
 
     def why_not(self, site: Site[_Form]) -> str | None:
         dtype = nodes.dtype(site.replaced[0])
-        if dtype != torch.float16 or isinstance(site.form, Abreast):
+        if isinstance(site.form, Abreast):
+            return why_not_in(dtype)
+        limits = torch.finfo(torch.float32)
+        if not all(limits.tiny <= abs(each.alpha) <= limits.max for each in site.form.products):
+            return "its scale is 0 or no float32, and cuBLAS would skip a product that may hold NaN"
+        if dtype != torch.float16:
             return why_not_in(dtype)
         # Inductor scales in float32, where what the base takes back may pass float16's limit.
         if any(each.scale or abs(each.alpha) > 1 for each in site.form.products):

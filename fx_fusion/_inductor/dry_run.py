@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from fx_fusion._inductor import tracing
 
@@ -21,27 +21,23 @@ def run_passes_only(
     module: GraphModule,
     inputs: Sequence[Any],
     options: Mapping[str, Any],
+    on_final: Callable[[GraphModule], None] = lambda module: None,
     *,
-    before_backward: Callable[[Graph], None] | None = None,
+    with_backward: bool = False,
 ) -> None:
     """Takes a graph through Inductor as far as its last post-grad pass, past all caches.
 
-    A backward graph follows only with `before_backward`, which is then given the forward one.
+    `on_final` is then given that graph, as Inductor would lower it, and after it the backward one.
     """
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor import compile_fx
-    from torch._inductor.virtualized import V
 
     def passes(graph: GraphModule, inputs: Sequence[Any], **context: Any) -> Any:
         is_inference = context.get("is_inference", False)
-        compile_fx.view_to_reshape(graph)
-        with enable_python_dispatcher(), torch.no_grad():
-            mode = compile_fx.fake_tensor_prop(graph, inputs)
-            with V.set_fake_mode(mode):
-                compile_fx._recursive_post_grad_passes(graph, is_inference)
-        if is_inference or context.get("is_backward") or not before_backward:
+        with after_passes(graph, inputs, is_inference):
+            on_final(graph)
+        if is_inference or context.get("is_backward") or not with_backward:
             raise _PassesDone
-        before_backward(graph.graph)
         return make_boxed_func(graph.forward)
 
     patches = {**options, "fx_graph_cache": False, "shape_padding": False}
@@ -50,6 +46,20 @@ def run_passes_only(
     flags = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
     with torch._functorch.config.patch(flags), contextlib.suppress(_PassesDone):
         compile_fx.compile_fx(module, inputs, inner_compile=passes, config_patches=patches)
+
+
+@contextlib.contextmanager
+def after_passes(module: GraphModule, inputs: Sequence[Any], is_inference: bool) -> Iterator[None]:
+    """Runs the post-grad passes on a graph from AOTAutograd, and stays in their fake mode."""
+    from torch._inductor import compile_fx
+    from torch._inductor.virtualized import V
+
+    compile_fx.view_to_reshape(module)
+    with enable_python_dispatcher(), torch.no_grad():
+        mode = compile_fx.fake_tensor_prop(module, inputs)
+        with V.set_fake_mode(mode):
+            compile_fx._recursive_post_grad_passes(module, is_inference)
+            yield
 
 
 def run_once(backend: Callable[..., Any], function: Callable[..., Any], *args: Any) -> None:

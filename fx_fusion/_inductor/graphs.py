@@ -1,6 +1,5 @@
 """What a pass needs of Inductor."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +21,12 @@ GraphPass: Any = _AWARE or custom_graph_pass.CustomGraphPass
 def run_pass(graph_pass: Callable[..., Any], graph: Graph, context: Mapping[str, Any]) -> None:
     """Calls a pass as Inductor would. `context` is what Inductor has told ours."""
     graph_pass(graph, **(context if _AWARE and isinstance(graph_pass, _AWARE) else {}))
+
+
+def asks_for_eager_numerics() -> bool:
+    """By `numerics`, from torch 2.14, or by one of the flags that it implies."""
+    flags = (getattr(config, name, False) for name in ("strict_pointwise", "strict_reduction"))
+    return getattr(config, "numerics", "default") != "default" or any(flags)
 
 
 def overload_of(op: Any) -> Any:
@@ -47,15 +52,3 @@ def run_fake(target: Any, *args: Any, **kwargs: Any) -> Any:
     mode = torch._guards.detect_fake_mode(tree_leaves((args, kwargs))) or V.fake_mode
     with mode, enable_python_dispatcher():
         return target(*args, **kwargs)
-
-
-def sympy_to_python(expression: Any) -> Callable[..., Any]:
-    """The function of ints that the root of a size expression stands for."""
-    from torch.utils._sympy import functions
-    from torch.utils._sympy.interp import handlers
-
-    name = handlers()[expression.func]
-    renamed = {"minimum": torch.sym_min, "maximum": torch.sym_max, "pow_by_natural": operator.pow}
-    if isinstance(expression, functions.Mod | functions.PythonMod):
-        return operator.mod
-    return renamed.get(name) or getattr(operator, name)

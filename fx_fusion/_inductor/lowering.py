@@ -1,33 +1,103 @@
-"""How Inductor turns our ops into code."""
+"""How Inductor turns our ops into code.
+
+Inductor lowers a graph once all its passes are done. So a choice that is made here is made on the
+final graph, and no later pass can undo it.
+"""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fx_fusion._library.family import OPS
 from fx_fusion._library.linear import joined_rows
 
+R = TypeVar("R")
+# Is given the node, Inductor's own lowering of its op, and its lowered arguments.
+Lowering = Callable[..., Any]
+
 _DIRECT_DEVICES = ("cuda",)
+_LOWERING = "fx_fusion_lowering"  # in a node's `meta`
+
+
+def lower_with(node: Node, lower: Lowering) -> None:
+    """Takes over the lowering of this one node. Other calls of its op stay with Inductor."""
+    _intercept(node.target)
+    node.meta[_LOWERING] = lower
 
 
 @functools.cache
-def teach_lowering(op: Any) -> None:
-    """Tells Inductor how to call one of our ops.
-
-    Left to find this out, it prints all that the arguments are computed from. Deep in a model,
-    that overflows the stack.
-    """
+def _intercept(op: Any) -> None:
     from torch._inductor import lowering
+    from torch._inductor.virtualized import V
 
-    lowering.make_fallback(op, warn=False)
-    lowering.lowerings[op] = functools.partial(_call, op)
-    # Or it may lay out a new input with its last dimension strided.
-    lowering.add_layout_constraint(op, lambda node, *args, **kw: (_laid_out(node, args), kw))
+    # Left to make the fallback, Inductor prints all that the arguments are computed from. Deep in
+    # a model, that overflows the stack.
+    if op not in lowering.lowerings:
+        tag = torch._library.utils.get_layout_constraint_tag(op)
+        lowering.make_fallback(op, lowering.tag_to_layout_constraint(tag), warn=False)
+    if op.namespace == "fx_fusion":  # they take any strides
+        lowering.add_layout_constraint(op, lambda node, *args, **kwargs: (args, kwargs))
+    stock = lowering.lowerings[op]
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        node = V.graph.current_node
+        if node and node.target is op and (ours := node.meta.get(_LOWERING)):
+            return ours(node, stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    lowering.lowerings[op] = lower
+
+
+def of_final_graph(analyse: Callable[[Graph], R], graph: Graph) -> R:
+    """Within a lowering, analyses each graph once."""
+    from torch._inductor.virtualized import V
+
+    analyses = vars(V.graph).setdefault("fx_fusion_analyses", {})
+    if (analyse, graph) not in analyses:
+        analyses[analyse, graph] = analyse(graph)
+    return analyses[analyse, graph]
+
+
+def lower_call(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    op: Any = node.target
+    if op.namespace != "fx_fusion":
+        return stock(*args, **kwargs)
+    is_a_kernel = op._opname in OPS
+    return _call(op, *(_laid_out(node, args) if is_a_kernel else args), **kwargs)
+
+
+def lower_twin(
+    node: Node, twin: OpOverload, written: Sequence[int], args: Any, kwargs: Any
+) -> list[Any]:
+    """Calls `twin` in place of `node`, and gives what it wrote and then what it returned."""
+    from torch._inductor import ir
+
+    args = _laid_out(node, args, exactly=torch.Tag.flexible_layout not in twin.tags)
+    returned = _call(twin, *args, **kwargs)
+    results = tree_leaves([[args[at] for at in written], returned if twin._schema.returns else []])
+    return [x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in results if x is not None]
+
+
+def with_no_gaps(x: Any, order: Sequence[int]) -> Any:
+    """`order` lists the dimensions from the innermost. It copies only if `x` lies otherwise."""
+    from torch._inductor import ir
+
+    return ir.ExternKernel.require_exact_strides(
+        x, ir.FlexibleLayout.fill_ordered(x.get_size(), order)
+    )
+
+
+def order_of(x: Any) -> list[int]:
+    """Its dimensions from the innermost in memory. One that is broadcast counts as outermost."""
+    from torch._inductor.virtualized import V
+
+    steps = list(map(V.graph.sizevars.optimization_hint, x.get_stride()))
+    return sorted(range(len(steps)), key=lambda dim: (steps[dim] == 0, steps[dim], -dim))
 
 
 def _call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -78,12 +148,14 @@ def _dispatch(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         # Our results are new tensors, but are taken for unaligned if any argument is.
         for each in (kernel, *(each for each in added if isinstance(each, ir.MultiOutput))):
             V.graph.unaligned_buffers.discard(each.get_name())
-    if isinstance(results, list) and V.graph.cpp_wrapper and not V.graph.aot_mode:
-        kernel.outputs = [*kernel.outputs, None]  # torch 2.11 takes a list of one for a tensor
+    is_cpp = V.graph.cpp_wrapper and not V.graph.aot_mode
+    if is_cpp and isinstance(results, list) and torch.__version__ < "2.14":
+        kernel.outputs = [*kernel.outputs, None]  # or it takes a list of one for a tensor
     return results
 
 
 def _laid_out(node: Node, args: Any, *, exactly: bool = False) -> Any:
+    """Inductor may lay out a new input with its last dimension strided."""
     from torch._inductor import ir
 
     def lay_out(source: Any, x: Any) -> Any:
@@ -110,41 +182,3 @@ def _plain(value: Any) -> Any:
 
 def _expressions(sizes: Sequence[Any]) -> list[Any]:
     return [size.node.expr if isinstance(size, torch.SymInt) else size for size in sizes]
-
-
-def is_in_place(node: Node) -> bool:
-    return hasattr(node.target, "twin")
-
-
-@functools.cache
-def in_place_target(twin: OpOverload, written: tuple[int, ...], is_list: bool) -> Any:
-    """A graph node's target that calls `twin` and yields what it wrote, then what it returned.
-
-    Later nodes keep depending on the call through its results, so no pass can reorder them.
-    """
-    from torch._inductor import ir
-    from torch._inductor.virtualized import V
-
-    def results(args: Sequence[Any], returned: Any) -> Any:
-        found = [*tree_leaves([args[at] for at in written]), *tree_leaves(returned)]
-        found = [each for each in found if each is not None]
-        return found if is_list else found[0]
-
-    def boxed(x: Any) -> Any:
-        return x if isinstance(x, ir.TensorBox) else ir.TensorBox(x)
-
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(each, torch.Tensor) for each in tree_leaves(args)):
-            return infer(*args, **kwargs)  # Inductor runs a subgraph again to update its strides
-        exactly = torch.Tag.flexible_layout not in twin.tags
-        args = _laid_out(V.graph.current_node, args, exactly=exactly)
-        returned = _call(twin, *args, **kwargs)
-        return tree_map(boxed, results(args, returned if twin._schema.returns else None))
-
-    def infer(*args: Any, **kwargs: Any) -> Any:
-        return results(args, twin(*args, **kwargs) if twin._schema.returns else None)
-
-    lower.__name__ = lower.__qualname__ = twin._opname
-    vars(lower).update(_inductor_lowering_function=True, twin=twin, infer=infer)
-    vars(lower).update(_inductor_lowering_output_metadata_fn=infer)
-    return lower

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
+from fx_fusion._inductor import dtensors
+
 # "custom" holds the user's annotations, such as the stream that a node runs on.
 PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 TRACED = "fx_fusion_traced"  # in the `meta` of each node of a probe
@@ -60,6 +62,7 @@ class Traced:
 @dataclass
 class Probe:
     graph: Graph
+    doubt: str | None = None  # why no site of it may be fused
     inputs: dict[Node, Any] = field(default_factory=dict)  # fake values, by Dynamo's placeholders
     input_storages: set[int] = field(default_factory=set)  # of the whole graph, not of a body
     writes: dict[int, int] = field(default_factory=dict)  # by storage, the time of the last
@@ -81,8 +84,15 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def examples_of(node: Node) -> list[Tensor]:
-    """The fake tensors that Dynamo got for a node. They share storage as the real ones will."""
-    return tensors_in(node.meta.get("example_value"))
+    """The fake tensors that Dynamo got for a node, or their local ones if they are DTensors.
+
+    They share storage as the real ones will.
+    """
+    return [dtensors.local(torch.func.debug_unwrap(x)) for x in tensors_in(example_of(node))]
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def storages_of(node: Node) -> set[int]:

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import logging
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, statically_known_true
 from torch.utils._pytree import tree_map_only
 
+from fx_fusion._inductor import dtensors
 from fx_fusion._inductor.probe import (
     PROVENANCE,
     TRACED,
@@ -22,13 +23,12 @@ from fx_fusion._inductor.probe import (
     Holder,
     Probe,
     Traced,
+    example_of,
     examples_of,
     storages_of,
     tensors_in,
     traced,
 )
-
-log = logging.getLogger("fx_fusion")
 
 # Where the functions come from whose gradient is that of the ATen ops that they trace to.
 _PLAIN_MODULES = {
@@ -37,6 +37,8 @@ _PLAIN_MODULES = {
 }  # fmt: skip
 # Their functions change how the ops around them are differentiated.
 _TRANSFORMS = ("torch.autograd", "torch._functorch.predispatch", "torch._C._functorch")
+# But not those for grad modes or `vmap`, within which all is opaque.
+_HARMLESS = re.compile("grad_mode|vmap|batch_dim|lazy_load_decompositions")
 _INPUTS = ("placeholder", "get_attr")  # under `freezing`, weights are attributes
 
 
@@ -52,11 +54,10 @@ def is_for_training(graph: Graph) -> bool:
     if not (is_whole and (torch.is_grad_enabled() or switches)):
         return False
     calls = (node for node in graph.nodes if node.op not in _INPUTS)
-    return any(x.requires_grad for node in calls for x in examples_of(node))
+    return any(x.requires_grad for node in calls for x in tensors_in(example_of(node)))
 
 
-def trace(graph: Graph) -> Probe | None:
-    """None, if the graph does something whose effect on gradients is not known."""
+def trace(graph: Graph) -> Probe:
     from torch._functorch.aot_autograd import aot_function
     from torch._inductor.decomposition import select_decomp_table
 
@@ -69,18 +70,15 @@ def trace(graph: Graph) -> Probe | None:
         known, arguments = dict(zip(attributes, inputs, strict=False)), inputs[len(attributes) :]
         # AOTAutograd runs a function once to learn of its effects, and then traces it.
         if (mode := get_proxy_mode()) is None:
-            results = PropagateUnbackedSymInts(module).run(*arguments, initial_env=known)
+            results = _Inlining(module).run(*arguments, initial_env=known)
             return [x.detach() for x in tensors_in(results)]
         recorders.append(recorder := _Recorder(mode.tracer))
         recorder.finish(_Interpreter(module, recorder).run(*arguments, initial_env=known), inputs)
         raise _Done
 
-    if any(_module_of(node).startswith(_TRANSFORMS) for node in _all_nodes(module)):
-        log.debug("the graph is not fused for training: it uses autograd or a function transform")
-        return None
     # Dynamo's examples belong to another fake mode than the backend's.
     fake_mode: Any = torch._guards.TracingContext.get().fake_mode
-    examples = [node.meta.get("example_value") for node in given]
+    examples = list(map(example_of, given))
     no_compiler: Any = None
 
     def as_input(example: Any) -> Tensor:
@@ -90,13 +88,16 @@ def trace(graph: Graph) -> Probe | None:
         return fake
 
     with contextlib.suppress(_Done), torch.set_grad_enabled(torch.is_grad_enabled()):
-        function = aot_function(run, no_compiler, decompositions=select_decomp_table())
+        function = aot_function(
+            run,
+            no_compiler,
+            decompositions=select_decomp_table(),
+            keep_inference_input_mutations=True,  # as Inductor does
+        )
         function(*tree_map_only(Tensor, as_input, examples))
     (recorder,) = recorders
     recorder.probe.input_storages.update(*map(storages_of, given))
-    if recorder.doubt:
-        log.debug("the graph is not fused for training: %s", recorder.doubt)
-    return None if recorder.doubt else recorder.probe
+    return recorder.probe
 
 
 def _holds_a_float(x: Any) -> bool:
@@ -112,9 +113,15 @@ def _has_one_value_a_row(x: Tensor) -> bool:
     return x.dim() > 0 and statically_known_true(x.shape[-1] == 1)
 
 
-def _all_nodes(module: GraphModule) -> list[Node]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    return [node for graph in graphs for node in graph.nodes]
+def _is_a_transform(node: Node) -> bool:
+    name = f"{_module_of(node)}.{getattr(node.target, '__name__', '')}"
+    return name.startswith(_TRANSFORMS) and not _HARMLESS.search(name)
+
+
+def _is_plain(node: Node) -> bool:
+    """A subclass's own method, such as `full_tensor`, has a gradient of its own."""
+    is_a_subclass_method = node.op == "call_method" and not hasattr(Tensor, str(node.target))
+    return _module_of(node) in _PLAIN_MODULES and not is_a_subclass_method
 
 
 def _module_of(node: Node) -> str:
@@ -128,13 +135,16 @@ class _Recorder:
 
     def __init__(self, tracer: Any) -> None:
         self.probe = Probe(tracer.graph)
-        self.doubt: str | None = None
+        self.regions: dict[GraphModule, Any] = {}  # what each took and gave in its first call
         self._tracer, self._clock = tracer, itertools.count()
         self._call: Any = None
         self._shared_with_opaque: set[int] = set()  # storages
 
     def begin(self, node: Node, arguments: dict[Node, Any]) -> Call:
-        self._call = call = Call(node, next(self._clock), torch.is_grad_enabled())
+        is_plain = torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+        self._call = call = Call(node, next(self._clock), is_plain)
+        if _is_a_transform(node):
+            self.probe.doubt = "its graph calls torch.autograd, or a transform of torch.func"
         for argument, value in arguments.items():
             if found := self._find(value):
                 call.arguments[argument] = found
@@ -146,16 +156,20 @@ class _Recorder:
                 found.holders.append(Holder(argument, call.time - 1, value.requires_grad))
         return call
 
-    def end(self, call: Call, arguments: dict[Node, Any], result: Any, *, is_plain: bool) -> Any:
+    def end(
+        self, call: Call, arguments: dict[Node, Any], histories: Any, result: Any, is_plain: bool
+    ) -> Any:
         """Returns what the nodes after it are to take for the result."""
         made = self._adopt()
         if not is_plain:
             for each in made:
                 each.is_opaque = getattr(each.target, "namespace", "aten") in ("aten", "prims")
-            result = tree_map_only(FunctionalTensor, lambda x: self._apart(x, call), result)
+            result = tree_map_only(_is_traced, lambda x: self._apart(x, call), result)
         for argument, value in arguments.items():
-            is_written = (
-                argument in call.arguments and self._find(value) is not call.arguments[argument]
+            # `detach_` writes no value, but a site that read it later would lose its gradient.
+            is_written = argument in call.arguments and (
+                self._find(value) is not call.arguments[argument]
+                or _history(value) != histories[argument]
             )
             storages = storages_of(argument)
             if is_written:
@@ -163,7 +177,7 @@ class _Recorder:
             if not is_plain and (is_written or storages & storages_of(call.node)):
                 self._shared_with_opaque |= storages
             if isinstance(value, Tensor) and (value._backward_hooks or value.retains_grad):
-                self.doubt = f"{argument.name} has a hook"
+                self.probe.doubt = "a tensor in its graph has a hook, or retains its gradient"
         self.note_result(call, result)
         return result
 
@@ -172,8 +186,8 @@ class _Recorder:
             call.result = found
             found.holders.append(Holder(call.node, call.time, result.requires_grad))
             if [x.dtype for x in examples_of(call.node)] != [result.dtype]:
-                self.doubt = f"{call.node.name} is not what Dynamo traced"
-        if call.node.op == "placeholder":
+                self.probe.doubt = f"in its graph, {call.node.name} is not what Dynamo traced"
+        if call.node.op == "placeholder" and not dtensors.is_dtensor(result):
             self.probe.inputs[call.node] = found.node.meta["val"] if found else result
 
     def assume(self, number: torch.SymFloat) -> float:
@@ -183,13 +197,18 @@ class _Recorder:
     def barrier(self, x: Tensor) -> Tensor:
         """`x`, through a node that no site can contain."""
         alias = torch.ops.aten.alias.default(x)
-        found: Any = self._find(alias)
+        if not (found := self._find(alias)):
+            return x  # a transform has wrapped it, and so the probe is in doubt anyway
         found.is_opaque = True
         return alias
 
     def finish(self, results: Any, inputs: Sequence[Any]) -> None:
-        """An input counts as a result, for it may have been written."""
-        inner = [x for each in tensors_in((results, inputs)) for x in _inner_tensors(each)]
+        """An input counts as a result, for it may have been written.
+
+        So does all that crosses a region's edge, as another call of it may show that to the caller.
+        """
+        seen = tensors_in((results, inputs, [*self.regions.values()]))
+        inner = [x for each in seen for x in _inner_tensors(each)]
         graph = self.probe.graph
         graph.output([found.node for found in map(self._find, inner) if found])
         self._adopt()
@@ -204,9 +223,9 @@ class _Recorder:
 
     def _find(self, value: Any) -> Traced | None:
         """The node that has the tensor's present value."""
-        if not isinstance(value, FunctionalTensor):
+        if not _is_traced(value):
             return None
-        slot: Any = get_proxy_slot(value.from_functional(), self._tracer, None)
+        slot: Any = get_proxy_slot(dtensors.local(value).from_functional(), self._tracer, None)
         self._adopt()
         return traced(slot.proxy.node) if slot else None
 
@@ -229,7 +248,41 @@ def _inner_tensors(x: Any) -> list[Tensor]:
     return [each for part in parts for each in _inner_tensors(part)]
 
 
-class _Interpreter(PropagateUnbackedSymInts):
+def _is_traced(x: Any) -> bool:
+    return isinstance(dtensors.local(x), FunctionalTensor)
+
+
+def _history(x: Any) -> Any:
+    return (x.requires_grad, x.is_leaf) if isinstance(x, Tensor) else None
+
+
+class _Inlining(PropagateUnbackedSymInts):
+    """Called as an op, a `nested_compile_region` would be cached as it is before the graft."""
+
+    def run(self, *args: Any, **options: Any) -> Any:
+        """After an error the graph is traced again, and so no mode may stay on."""
+        depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+        try:
+            return super().run(*args, **options)
+        except Exception:
+            while torch._C._functorch.get_dynamic_layer_stack_depth() > depth:
+                torch._C._functorch.pop_dynamic_layer_stack()
+            for value in reversed(self.env.values()):
+                if isinstance(value, torch.autocast | torch.inference_mode):
+                    value.__exit__(None, None, None)
+            raise
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.higher_order.invoke_subgraph:
+            body, _, *inputs = args
+            return _Inlining(body).run(*inputs)
+        if target is torch.ops.higher_order.tag_activation_checkpoint:
+            body, *inputs = args
+            return _Inlining(body).run(*inputs)
+        return super().call_function(target, args, kwargs)
+
+
+class _Interpreter(_Inlining):
     def __init__(self, module: GraphModule, recorder: _Recorder) -> None:
         super().__init__(module)
         self._recorder = recorder
@@ -238,21 +291,28 @@ class _Interpreter(PropagateUnbackedSymInts):
         recorder, arguments = self._recorder, {x: self.env[x] for x in n.all_input_nodes}
         call = recorder.begin(n, arguments)
         if n.target is torch.ops.higher_order.tag_activation_checkpoint:
-            return self._run_checkpointed(n)
-        had_gradients = [x.requires_grad for x in tensors_in([*arguments.values()])]
+            (body, *inputs), _ = self.fetch_args_kwargs_from_env(n)
+            return self._run_body(body, inputs)
+        if n.target is torch.ops.higher_order.invoke_subgraph:
+            (body, _, *inputs), _ = self.fetch_args_kwargs_from_env(n)
+            if body not in recorder.regions:  # it is grafted once, so its later calls are opaque
+                recorder.regions[body] = inputs, (results := self._run_body(body, inputs))
+                return results
+        given = tensors_in([*arguments.values()])
+        had_gradients = any(x.requires_grad for x in given)
+        histories = {argument: _history(value) for argument, value in arguments.items()}
         result = super().run_node(n)
         if n.op in (*_INPUTS, "output"):
             recorder.note_result(call, result)
             return result
-        given, made = tensors_in([*arguments.values()]), tensors_in(result)
-        floats = [x for x in made if x.is_floating_point() or x.is_complex()]
+        floats = [x for x in tensors_in(result) if x.is_floating_point() or x.is_complex()]
         is_plain = (
-            _module_of(n) in _PLAIN_MODULES
+            (_is_plain(n) or dtensors.bridges_shards(given, result))
             and call.has_gradients_on
-            and all(isinstance(x, FunctionalTensor) for x in given)
-            and all(x.requires_grad == any(had_gradients) for x in floats)
+            and all(map(_is_traced, given))
+            and all(x.requires_grad == had_gradients for x in floats)
         )
-        return recorder.end(call, arguments, result, is_plain=is_plain)
+        return recorder.end(call, arguments, histories, result, is_plain)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         """A symbolic float that is added to one value a row may be an `eps`, which is a number."""
@@ -260,13 +320,12 @@ class _Interpreter(PropagateUnbackedSymInts):
             args = [self._recorder.assume(x) if _is_known_float(x) else x for x in args]
         return super().call_function(target, args, kwargs)
 
-    def _run_checkpointed(self, node: Node) -> Any:
-        """Its body is a graph of its own, so no site may reach into it or out of it."""
-        (body, *inputs), _ = self.fetch_args_kwargs_from_env(node)
-        inputs = tree_map_only(
-            FunctionalTensor,
-            lambda x: x if _holds_a_float(x.from_functional()) else self._recorder.barrier(x),
-            inputs,
-        )
-        results = _Interpreter(body, self._recorder).run(*inputs)
-        return tree_map_only(FunctionalTensor, self._recorder.barrier, results)
+    def _run_body(self, body: GraphModule, inputs: Sequence[Any]) -> Any:
+        """It is a graph of its own, so no site may reach into it or out of it."""
+
+        def apart(x: Any) -> Any:
+            is_number = isinstance(x, FunctionalTensor) and _holds_a_float(x.from_functional())
+            return x if is_number else self._recorder.barrier(x)
+
+        results = _Interpreter(body, self._recorder).run(*tree_map_only(_is_traced, apart, inputs))
+        return tree_map_only(_is_traced, self._recorder.barrier, results)

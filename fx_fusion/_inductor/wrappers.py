@@ -1,9 +1,7 @@
 """The objects that `torch.compile` puts around a backend."""
 
 import contextlib
-import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,11 +19,24 @@ def config_with(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def compile_graph(
-    module: GraphModule, inputs: Sequence[Any], options: dict[str, Any], **naming: Any
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+    *,
+    name: str | None = None,
+    backward: Callable[..., Any] = lambda graph, stock: stock(graph),
 ) -> Any:
-    """What `backend="inductor"` does, even while that is intercepted."""
-    wrapper = torch._TorchCompileInductorWrapper(None, options, None, **naming)
-    return inspect.unwrap(type(wrapper).__call__)(wrapper, module, inputs)
+    """What `backend="inductor"` does. `backward` is given that graph, and what compiles one."""
+    from torch._inductor import compile_fx
+
+    def inner(graph: GraphModule, examples: Sequence[Any], **context: Any) -> Any:
+        def stock(each: GraphModule) -> Any:
+            return compile_fx.compile_fx_inner(each, examples, **context)
+
+        return backward(graph, stock) if context.get("is_backward") else stock(graph)
+
+    naming: Any = {"compile_region_name": name} if name else {}  # torch 2.11 has no names
+    return compile_fx.compile_fx(module, inputs, inner, config_patches=options, **naming)
 
 
 def for_saving(compiled: Any) -> Any:
@@ -57,20 +68,17 @@ def pass_all_on_to(backend: Any) -> None:
 
 
 @contextlib.contextmanager
-def intercepting(handle: Callable[..., Any]) -> Iterator[None]:
-    """Has `backend="inductor"` call `handle(inputs, options, compile_with_options)`."""
+def intercepting(instead: Callable[..., Any], is_on: Callable[[], bool]) -> Iterator[None]:
+    """Has `backend="inductor"` call `instead`, with the arguments of `compile_graph`."""
     wrapper: Any = torch._TorchCompileInductorWrapper
     stock = wrapper.__call__
 
     @functools.wraps(stock)
     def call(self: Any, module: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        def compile_with(options: dict[str, Any]) -> Any:
-            amended = copy.copy(self)  # Dynamo's guards compare the original
-            amended.config = options
-            return stock(amended, module, inputs, **kwargs)
-
-        patches = kwargs.pop("config_patches", None) or {}
-        return handle(inputs, self.config | patches, compile_with)
+        if not is_on():
+            return stock(self, module, inputs, **kwargs)
+        options = self.config | (kwargs.get("config_patches") or {})
+        return instead(module, inputs, options, name=getattr(self, "name", None))
 
     wrapper.__call__ = call
     yield

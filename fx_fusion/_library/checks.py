@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from fx_fusion._forms import ACTIVATION_DTYPES, OPERAND_DTYPES, Choice, Coefficient, Norm, Source
 from fx_fusion._runtime.strided import Strided
+from fx_fusion._torch import any_has_a_tangent
 
 MOST_CHANNELS = 32768  # a norm's values stay in the registers of one block
 
@@ -26,6 +27,13 @@ def check_devices(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None
     device = tensors[0].device
     for name, tensor in zip(names, tensors, strict=True):
         require(tensor.device == device, name, f"device {device}, as {names[0]}", tensor.device)
+
+
+def refuse_tangents(name: str, tensors: Sequence[torch.Tensor]) -> None:
+    if any_has_a_tangent(tensors):
+        raise NotImplementedError(
+            f"{name}: expected no tangent, as the ops have no forward-mode derivative, got one"
+        )
 
 
 def check_width(name: str, channels: int) -> None:

@@ -6,25 +6,22 @@ Compile caches and saved functions hold that code. Keep this module's name and t
 
 from collections.abc import Callable, Sequence
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import profiler
 
 from fx_fusion._library.checks import require
-from fx_fusion._library.family import OPS, Result
+from fx_fusion._library.family import OPS, Plan, Result
 from fx_fusion._runtime.shortcut import Shortcut
 from fx_fusion._runtime.strided import LOW_BITS
 from fx_fusion._torch import profile_event, reinterpret
 
-if TYPE_CHECKING:
-    from fx_fusion._runtime.driver import Launcher
-
 # A dtype, a shape, strides, and the offset in elements from the tensor that is passed.
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
-# A launcher, and each offset in bytes.
-_Prepared = tuple["Launcher | None", list[int]]
+# A plan, and each offset in bytes.
+_Prepared = tuple[Plan, list[int]]
 
 _MOST_PREPARED = 4096
 
@@ -56,14 +53,18 @@ class Kernel:
     def _launch_in_any_case(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         key = (sizes, *[address & LOW_BITS for address in addresses])
-        launcher, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
-        if launcher:
-            with profile_event(self._event):
-                launcher.submit([*map(add, addresses, offsets)])
+        plan, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
+        with profile_event(self._event):
+            if not plan.submit([*map(add, addresses, offsets)]):
+                views = self._views(tensors, sizes)
+                plan.compute([*views, *tensors[len(views) :]])
+
+    def _views(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
+        pairs = zip(tensors, self._layouts(*sizes), strict=False)
+        return [reinterpret(base, *layout) for base, layout in pairs]
 
     def _prepare(self, key: Any, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> _Prepared:
-        layouts = self._layouts(*sizes)
-        views = [reinterpret(base, *each) for base, each in zip(tensors, layouts, strict=False)]
+        layouts, views = self._layouts(*sizes), self._views(tensors, sizes)
         plan, _ = self._op.plan(views[: self._inputs], views[self._inputs :], self._form)
         results = tensors[len(layouts) :]
         for result, wanted in zip(results, plan.fresh, strict=True):
@@ -75,7 +76,7 @@ class Kernel:
             self._shortcuts.clear()
         if plan.launcher and not any(key[1:]):
             self._shortcuts[sizes] = plan.launcher.driver_call().shortcut(offsets)
-        prepared = self._prepared[key] = plan.launcher, offsets
+        prepared = self._prepared[key] = plan, offsets
         return prepared
 
 

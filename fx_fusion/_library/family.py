@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import Role, codec, tensors_of
+from fx_fusion._forms import Role, codec, map_tensors, tensors_of
 from fx_fusion._library.checks import check_devices, require
 from fx_fusion._library.plan_cache import PlanCache
+from fx_fusion._runtime import refusals
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
 from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
@@ -156,12 +157,37 @@ class Plan:
 
     @functools.cached_property
     def launcher(self) -> Launcher | None:
-        """None if there is nothing to write."""
-        from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
-
+        """None if there is nothing to write, or if NVRTC or the driver refuses the kernel."""
         if not any(all(output.shape) for parts in self.outputs for output in parts):
             return None
-        return Launcher(self.launch(), self.device.index)
+        launch = self.launch()
+        try:
+            from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
+
+            return Launcher(launch, self.device.index)
+        except Exception as error:  # the bindings raise several unrelated types
+            refusals.report(launch.name, error)
+            return None
+
+    def submit(self, pointers: list[int], *, from_anywhere: bool = False) -> bool:
+        """False if no kernel was launched, and so `compute` is to be called."""
+        if not (launcher := self.launcher):
+            return False
+        try:
+            (launcher.submit_from_anywhere if from_anywhere else launcher.submit)(pointers)
+        except RuntimeError as error:
+            refusals.report(f"fx_fusion_{self.family.name}", error)
+            return False
+        return True
+
+    def compute(self, tensors: Sequence[Tensor]) -> None:
+        """What the kernel does, in plain PyTorch. The fresh results follow the op's own tensors."""
+        values = self.family.reference(map_tensors(self.form, lambda x, _: tensors[x.slot]))
+        for outputs, pieces in zip(self.outputs, values, strict=True):
+            for output, value in zip(outputs, pieces, strict=True):
+                whole = tensors[output.slot]
+                offset = whole.storage_offset() + output.offset
+                whole.as_strided(output.shape, output.strides, offset).copy_(value)
 
     @functools.cached_property
     def _neighbours(self) -> list[tuple[int, int, int, int]]:
@@ -211,20 +237,14 @@ class Op:
         device = plan.device.index
         fresh = [empty_on_gpu(each.shape, each.strides, each.dtype, device) for each in plan.fresh]
         pointers += map(Tensor.data_ptr, fresh)
-        if plan.launcher:
-            plan.launcher.submit_from_anywhere(pointers)
+        if not plan.submit(pointers, from_anywhere=True):
+            plan.compute(inputs + operands + fresh)
         return fresh if self._returns else None
 
     def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
         plan, _ = self.plan(inputs, operands, form)
         fresh = plan.allocate()
-        tensors = inputs + operands + fresh
-        values = self.family.reference(codec.bind(form, inputs + operands))
-        for outputs, pieces in zip(plan.outputs, values, strict=True):
-            for output, value in zip(outputs, pieces, strict=True):
-                whole = tensors[output.slot]
-                offset = whole.storage_offset() + output.offset
-                whole.as_strided(output.shape, output.strides, offset).copy_(value)
+        plan.compute(inputs + operands + fresh)
         return fresh if self._returns else None
 
     def run_functionalized(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:

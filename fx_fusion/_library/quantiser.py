@@ -34,9 +34,7 @@ def _result(output: Stored, x: Tensor, dtype: torch.dtype, sink: Sink[Tensor] | 
     if sink.codes is None or output.kind == "scale":
         return _apply(sink.scales[output.scale].steps, peaks)
     if (given := sink.codes.given) is not None:
-        return _encode(
-            x, _apply(sink.codes.steps, torch.as_tensor(given, device=x.device).float()), sink.codes
-        )
+        return _encode(x, _apply(sink.codes.steps, _beside(x, given)), sink.codes)
     return _encode(x, _apply(sink.codes.steps, peaks).repeat_interleave(group, -1), sink.codes)
 
 
@@ -48,10 +46,15 @@ def _apply(steps: Sequence[Operation[Tensor]], number: Tensor) -> Tensor:
             number = number.reciprocal()
         else:
             # As a tensor, because a division by a Python number may run as a product.
-            number = _OPERATIONS[step.kind](
-                number, torch.as_tensor(step.value, device=number.device).float()
-            )
+            number = _OPERATIONS[step.kind](number, _beside(number, step.value))
     return number
+
+
+def _beside(x: Tensor, value: Tensor | float) -> Tensor:
+    """In float32, with no copy from the host, which a CUDA graph could not hold."""
+    if not isinstance(value, Tensor):
+        value = x.new_full((), value, dtype=torch.float64)
+    return value.float()
 
 
 def _encode(x: Tensor, factor: Tensor, codes: Codes[Tensor]) -> Tensor:

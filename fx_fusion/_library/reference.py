@@ -1,4 +1,8 @@
-"""The parts of a form in plain PyTorch. This is what the kernels compute, in float32."""
+"""The parts of a form in plain PyTorch. This is what the kernels compute, in float32.
+
+A backward traces them too, so none adds 0 to an operand or multiplies it by 1. torch 2.16 would
+drop that step, and then take the operand for a tensor that it may overwrite.
+"""
 
 import functools
 
@@ -15,7 +19,8 @@ def evaluate(coefficient: Coefficient[Tensor]) -> Tensor:
         else term.float()
         for term in coefficient.terms
     )
-    total = sum(rest, first) + coefficient.constant
+    total = sum(rest, first)
+    total = total + coefficient.constant if coefficient.constant else total
     return total.tanh() if coefficient.tanh else total
 
 
@@ -41,10 +46,10 @@ def normalise(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
     if norm.kind == "layer":
         x = x - x.mean(dims, keepdim=True)
     if norm.kind == "l2":
-        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(x.new_tensor(0) + eps)
+        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(eps)
     else:
         x = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
-    return affine(x * norm.gain, norm.weight, norm.bias)
+    return affine(x if norm.gain == 1 else x * norm.gain, norm.weight, norm.bias)
 
 
 def rotate(x: Tensor, rotation: Rotation[Tensor] | None) -> Tensor:
@@ -56,6 +61,7 @@ def rotate(x: Tensor, rotation: Rotation[Tensor] | None) -> Tensor:
     second = slice(1, 2 * pairs, 2) if rotation.interleaved else slice(pairs, 2 * pairs)
     a, b = x[..., first], x[..., second]
     result = x.clone()
-    result[..., first] = signs[0] * cos[..., 0] * a + signs[1] * sin[..., 0] * b
-    result[..., second] = signs[2] * sin[..., -1] * a + signs[3] * cos[..., -1] * b
+    products = cos[..., 0] * a, sin[..., 0] * b, sin[..., -1] * a, cos[..., -1] * b
+    terms = [each if sign > 0 else -each for sign, each in zip(signs, products, strict=True)]
+    result[..., first], result[..., second] = terms[0] + terms[1], terms[2] + terms[3]
     return result

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fx_fusion._forms import Form, codec
 from fx_fusion._forms.codec import Name
-from fx_fusion._library.checks import require
+from fx_fusion._library.checks import refuse_tangents, require
 
 _encode = functools.lru_cache(maxsize=1024)(codec.encode)
 
@@ -50,10 +50,9 @@ class Call:
         return results
 
     def _refuse_gradients(self, cause: str) -> None:
-        for name, tensor in (
-            (self._inputs | self._operands).items() if torch.is_grad_enabled() else ()
-        ):
-            if tensor.requires_grad:
+        for name, tensor in (self._inputs | self._operands).items():
+            refuse_tangents(name.text, [tensor])
+            if tensor.requires_grad and torch.is_grad_enabled():
                 raise ValueError(
                     f"{name.text}: expected no gradient, as {cause} has no backward, got a tensor "
                     "that requires one; call under torch.no_grad()"

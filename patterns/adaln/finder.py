@@ -16,6 +16,7 @@ from fx_fusion._forms import (
     AdaLN,
     Addend,
     Modulation,
+    Norm,
     Rows,
     Sink,
     tensors_of,
@@ -37,6 +38,7 @@ from fx_fusion.patterns.algebra.trails import Rounded, Step, follow, roundings, 
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up, trying
 from fx_fusion.patterns.algebra.views import Recipe, View
 from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph._torch import storage_id
 from fx_fusion.patterns.graph.nodes import op
 from fx_fusion.patterns.graph.readers import is_only_read
 from fx_fusion.patterns.graph.sizes import Size, at_most
@@ -86,6 +88,9 @@ class _Finder:
         self._norms, self._drains, self._must_store = norms, scan.drains, must_store
         self._for_training = scan.for_training
         self.unstored: set[Node] = set()
+        # In training, what the caller could write before the backward, as no norm has saved it.
+        ends = scan.graph.output_node().all_input_nodes if scan.for_training else ()
+        self._writable = set(map(_storage, filter(nodes.is_tensor, ends)))
         self._norm_of: dict[Node, Node] = {}  # by modulation
         self._roots: dict[Node, list[Node]] = {}
         for norm, statistic in norms.items():
@@ -171,19 +176,27 @@ class _Finder:
             raise Unproved("its results do not read one norm over the channels")
 
         span.cut_where(follow(match.x))
-        residual = self._residual(match.x, span, operands) if with_residual else None
+        residual = self._residual(match.x, match.norm, span, operands) if with_residual else None
         x = residual.x if residual else operands.activation(match.x, span.axes)
         form = Rows(x, match.norm, tuple(modulations), residual.residual if residual else None)
         core = {self._norms[element.node].node, *(residual.core if residual else ())}
         return _Piece(form, element.node, tuple(roots), match.rounded, residual, core, operands)
 
-    def _residual(self, x: Element, span: Range, operands: Operands) -> ResidualMatch | None:
+    def _may_save(self, x: Element) -> bool:
+        return _storage(x.node) not in self._writable
+
+    def _residual(
+        self, x: Element, norm: Norm[Element], span: Range, operands: Operands
+    ) -> ResidualMatch | None:
         with trying("residual sum", x.node):
             match = residual_at(x, span, self._norms, operands, self.unstored)
             own = nodes.dtype(match.x.node), operands.dtype
             is_free = match.total not in self._taken
             if self._for_training and not match.residual.is_plain:
                 raise Unproved("the backward kernel takes no clamp, and one gate")
+            has_eps = isinstance(norm.eps, Element)  # whose gradient would need the base
+            if has_eps and not self._may_save(match.residual.base):
+                raise Unproved("the backward would read a base that the caller may write")
             return match if is_free and not lost_rounding(match.chain[-1].rounded, *own) else None
         return None
 
@@ -198,7 +211,9 @@ class _Finder:
         rows = (views.of_form(self._with_sources(piece), span.axes) for span, piece in pieces)
         drained = [self._drained(end, axes) for end in ends]
         sinks = tuple(each and each[1] for each in drained) if any(drained) else ()
-        form = AdaLN(tuple(rows), dtypes, sum_dtype, sinks)
+        bases = [piece.form.residual.base for _, piece in pieces if piece.form.residual]
+        may_save = self._for_training and bool(bases) and all(map(self._may_save, bases))
+        form = AdaLN(tuple(rows), dtypes, sum_dtype, sinks, may_save)
         for number, stored in enumerate(form.outputs):
             if stored.kind == "value":
                 outputs.append(Output.reshaped(ends[stored.value], number, shape))
@@ -213,6 +228,7 @@ class _Finder:
         if not subjects or nodes.depends(site.leaves, site.replaced):
             raise Unproved("it is a plain norm, or an operand is computed from a result")
         self._taken.update(node for _, piece in pieces for node in piece.claims)
+        self._writable -= {_storage(p.form.x.node) for _, p in pieces if not p.residual}
         return site.unless(_lost_rounding(pieces, sum_dtype, dtypes))
 
     def _with_sources(self, piece: _Piece) -> Rows[Element]:
@@ -271,6 +287,10 @@ class _Finder:
                 recipe.slice(len(shape) - 2, span.start, span.axes[-2].size)
                 recipe.reshape(nodes.shape(node))
                 yield Output(node, 0, tuple(recipe.ops), is_whole and views.is_row_major(node))
+
+
+def _storage(node: Node) -> int:
+    return storage_id(nodes.value(node))
 
 
 def _sum_dtype(

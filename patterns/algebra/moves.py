@@ -242,7 +242,7 @@ def _scatter(element: Element) -> Element:
 
 
 RULES: dict[Any, Callable[[Element], Element]] = {
-    **dict.fromkeys((*nodes.RESHAPES, *nodes.COMPLEX_VIEWS), _in_place),
+    **dict.fromkeys((*nodes.RESHAPES, *nodes.COMPLEX_VIEWS, aten.view.dtype), _in_place),
     **dict.fromkeys((aten.clone, aten.neg, prims.convert_element_type), _in_place),
     aten.mul: _unit_multiple,
     aten._conj: _conjugate,

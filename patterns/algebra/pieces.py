@@ -83,7 +83,7 @@ def resting_places(seed: Node, *, joins: bool = True) -> Iterator[tuple[Node | N
         if previous is None or casts or op(node) in nodes.JOINS:
             yield previous, node
         user = nodes.sole_reader(node) or _next_assignment(node)
-        if user is None or not nodes.is_real(user) or user.target is aten.view.dtype:
+        if user is None or not nodes.is_real(user):
             return
         if not (op(user) in nodes.SAME_VALUES or (joins and op(user) in nodes.JOINS)):
             return

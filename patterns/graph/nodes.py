@@ -29,7 +29,7 @@ COPIES = {aten.clone, aten.copy, prims.convert_element_type}
 SAME_VALUES = {*RESHAPES, *COPIES, aten.permute}  # each element is there once, before and after
 MOVES = {
     *RESHAPES, *SLICES, *JOINS, *COMPLEX_VIEWS, *COPIES,
-    aten.permute, aten.expand, aten.repeat, prims.rev, aten.neg, operator.getitem,
+    aten.view.dtype, aten.permute, aten.expand, aten.repeat, prims.rev, aten.neg, operator.getitem,
 }  # fmt: skip
 _LONGEST_SERIES = 16
 _SERIAL = {*JOINS, *SLICES, operator.getitem}
@@ -39,9 +39,12 @@ _SIZE_QUERIES = {aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
 
 def op(node: object) -> Any:
     """What the node calls, whichever overload that is. An argument may also be a number."""
-    if not isinstance(node, Node) or node.op != "call_function":
-        return None
-    return getattr(node.target, "overloadpacket", node.target)
+    return op_of(node.target) if isinstance(node, Node) and node.op == "call_function" else None
+
+
+def op_of(target: Any) -> Any:
+    """A view as another dtype counts as an op of its own, as it is no reshape."""
+    return target if target is aten.view.dtype else getattr(target, "overloadpacket", target)
 
 
 def namespace(node: Node) -> str:

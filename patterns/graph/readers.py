@@ -20,7 +20,8 @@ from fx_fusion.patterns.graph._torch import (
 )
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 
-MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._int_mm}
+SCALED_MATMULS = {aten._scaled_mm, aten._scaled_mm_v2}
+MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, *SCALED_MATMULS, aten._int_mm}
 ATTENTION = {
     aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention,
@@ -30,12 +31,13 @@ REDUCTIONS = {
     aten.any, aten.prod, aten.cumsum,
 }  # fmt: skip
 _COMPUTATIONS = {*ATTENTION, *REDUCTIONS, aten.convolution, prims.fma}
+_WRITES = {aten.copy_, aten.index_put, aten.index_put_}
 # Not `view`, `view_as_complex` or `as_strided`, which need certain strides.
 _REARRANGEMENTS = {
     *nodes.SLICES, *nodes.JOINS, *nodes.COPIES, operator.getitem,
     aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias, aten.permute, aten.expand, aten.repeat,
-    aten.view_as_real, prims.rev, aten.constant_pad_nd, aten.copy_,
-    aten.index, aten._unsafe_index, aten.gather, aten.embedding, aten.index_put,
+    aten.view_as_real, prims.rev, aten.constant_pad_nd,
+    aten.index, aten._unsafe_index, aten.gather, aten.embedding, *_WRITES,
 }  # fmt: skip
 
 
@@ -112,7 +114,7 @@ def _is_functional_custom_op(node: Node) -> bool:
 def _may_be_its_input(node: Node) -> bool:
     """Inductor drops a copy where it sees no need for one."""
     is_first_power = op(node) is aten.pow and bool(node.args[1] == 1)
-    is_move = op(node) in _REARRANGEMENTS and op(node) not in (aten.index_put, aten.copy_)
+    is_move = op(node) in _REARRANGEMENTS and op(node) not in _WRITES
     is_scatter = op(node) in nodes.JOINS and op(node) is not aten.cat
     return is_first_power or (is_move and not is_scatter and not _joins_several(node))
 

@@ -24,10 +24,16 @@ from fx_fusion.patterns.sites.site import Declined, Site, between
 
 
 class Draft:
-    """`graph` is the simplified copy, in which nothing can look through the `opaque` nodes."""
+    """`graph` is the simplified copy, in which nothing can look through the `opaque` nodes.
 
-    def __init__(self, graph: Graph, opaque: Collection[Node] = ()) -> None:
-        self._twins = dict(pair for node in graph.nodes for pair in _repeated_casts(node))
+    Those are given if autograd has yet to run. Repeated casts then stay apart, as their gradients
+    are summed in the wider dtype.
+    """
+
+    def __init__(self, graph: Graph, opaque: Collection[Node] | None = None) -> None:
+        casts = graph.nodes if opaque is None else ()
+        self._twins = dict(pair for node in casts for pair in _repeated_casts(node))
+        opaque = opaque or ()
         self._copies = {n: x for n in graph.nodes if n not in opaque and (x := rejoined(n))}
         squeezes = list(filter(_selects_all, graph.nodes))
         self.graph, self._originals = graph, dict[Node, Node]()

@@ -69,6 +69,11 @@ class Site(Generic[F]):
         return [output.node for output in self.outputs]
 
     @property
+    def view_ops(self) -> list[Op]:
+        """All that lead to its operands, and from its results."""
+        return [op for each in (*tensors_of(self.form), *self.outputs) for op in each.ops]
+
+    @property
     def kinds(self) -> set[str]:
         return {subject.kind for subject in self.subjects}
 

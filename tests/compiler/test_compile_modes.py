@@ -176,6 +176,25 @@ def test_emulated_roundings_are_left_to_inductor(device):
         assert "emulate_precision_casts" in fx_fusion.explain(norm_rope, *args).sites[0].reason
 
 
+@pytest.mark.parametrize("numerics", ["strict", "strict_reduction"])
+def test_a_wish_for_eagers_numerics_is_left_to_inductor(numerics):
+    if not hasattr(torch._inductor.config, "numerics"):
+        pytest.skip("this torch has no such setting")
+    with torch._inductor.config.patch(numerics=numerics):
+        report = fx_fusion.explain(norm_rope, torch.randn(BATCH, TOKENS, HEADS, HEAD), *tables())
+    assert [row.fused for row in report.sites] == [False]
+
+
+def test_a_graph_that_writes_in_place_can_be_pickled():
+    if not hasattr(torch._inductor.config, "wrap_inductor_compiled_regions"):
+        pytest.skip("this torch has no such setting")
+    options = {"options": {"wrap_inductor_compiled_regions": True}}
+    model, args = Block(), block_inputs()
+    compiled = run_compiled(model, *args, compile_options=options)
+    assert_close(compiled.output, model(*args))
+    assert "norm_rope_" in compiled.ops
+
+
 @on_each_device
 def test_training_has_eager_gradients(device):
     """The frozen block needs no backward, so its sites go in place beside those that cannot."""

@@ -22,6 +22,7 @@ from blocks import (
     tables,
 )
 from harness import DEVICES, everywhere
+from torch._inductor import compile_fx
 
 from fx_fusion import _sources
 from fx_fusion._compiler import ownership
@@ -383,3 +384,24 @@ def test_unaligned_inputs_after_compiling_on_aligned_ones(device):
         for at in (None, *range(len(args))):
             given = [shifted(x) if position == at else x for position, x in enumerate(args)]
             torch.testing.assert_close(compiled(*given), model(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_pass_behind_all_of_ours_gives_the_input_another_reader(device, monkeypatch):
+    def model(x, cos, sin, weight):
+        return norm_rope(heads(x @ weight), cos, sin), (x @ weight).sin()
+
+    def with_one_matmul(module, is_inference):
+        stock(module, is_inference)
+        first, second = module.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.mm.default
+        )
+        second.replace_all_uses_with(first)
+        module.graph.erase_node(second)
+
+    stock = compile_fx._recursive_post_grad_passes
+    args = torch.randn(BATCH, TOKENS, WIDTH, device=device), *tables(device), projection(device)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        assert check(model, *args).ops == ["norm_rope_"]
+        torch._dynamo.reset()
+        monkeypatch.setattr(compile_fx, "_recursive_post_grad_passes", with_one_matmul)
+        assert check(model, *args).ops == ["norm_rope"]

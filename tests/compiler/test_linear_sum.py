@@ -10,6 +10,7 @@ from direct_on_cpu import directly
 from harness import DEVICES, everywhere, relative_error, run_compiled
 from rewritten import rewritten
 
+import fx_fusion
 from fx_fusion._library.linear import linear_sum, linear_sum_
 
 WIDTH, RANK = 64, 8
@@ -43,6 +44,12 @@ def fp8_linear(x, weight):
     x, weight = (each.flatten(0, -2).to(torch.float8_e4m3fn) for each in (x, weight))
     one = torch.ones((), device=x.device)
     return torch._scaled_mm(x, weight.T, one, one, out_dtype=torch.float32)
+
+
+def fp8_linear_v2(x, weight):
+    x, weight = (each.flatten(0, -2).to(torch.float8_e4m3fn) for each in (x, weight))
+    scale = torch.ones((), device=x.device), F.ScalingType.TensorWise
+    return F.scaled_mm(x, weight.T, *scale, *scale, output_dtype=torch.float32)
 
 
 WHOLE = {
@@ -245,3 +252,27 @@ def test_the_op_itself(place, gelu, addend):
     if addend == want.shape:
         linear_sum_(start, *terms)
         assert_close(start, want)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-60])
+def test_an_adapter_that_is_scaled_away_still_gives_its_nan(device, scale):
+    x, weights = new(2, 16, WIDTH, device=device), layer(device=device)
+    weights[3][0, 0] = torch.nan
+    got = run_compiled(lambda *args: lora(*args, scale), x, *weights).output
+    torch.testing.assert_close(got, lora(x, *weights, scale), equal_nan=True)
+
+
+def test_complex_matmuls_are_no_adapter(device):
+    like = {"device": device, "dtype": torch.complex64}
+    x, (weight, _, down, up) = new(16, WIDTH, **like) * 1j, layer(**like)
+    assert check(lambda x: x @ weight + x @ down.T @ up.T, x).ops == []
+
+
+def test_the_second_fp8_matmul_is_a_base_as_the_first_is():
+    def model(x, weight, down, up):
+        return fp8_linear_v2(x, weight) + low(x, down, up)
+
+    weight, _, down, up = layer(device="meta")
+    with torch.no_grad():
+        (row,) = fx_fusion.explain(model, new(16, WIDTH, device="meta"), weight, down, up).sites
+    assert (row.kind, row.in_place) == ("linear_sum", True)

@@ -155,3 +155,16 @@ def test_data_parallel_training_is_fused_and_has_eager_gradients(on_both, way):
         "adaln_backward",
         "norm_rope_backward",
     ]
+
+
+def test_sites_of_dtensors_are_fused_in_training(on_both):
+    assert on_both(training_cases.run_dtensors) == {
+        "heads": ["norm_rope_backward"],
+        "tokens, with whole tables": ["norm_rope_backward"],
+        "a local rotation": ["norm_rope_backward"],
+        "a local gain": ["norm_rope_backward"],
+        "a stream by tokens": ["adaln_backward"],
+        "a whole stream": ["adaln_backward"],
+        "uneven heads": [],
+        "channels": [],
+    }

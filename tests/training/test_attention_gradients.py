@@ -1,20 +1,19 @@
-"""cuDNN's attention gets its gradient with the strides that stock Inductor gives it."""
+"""cuDNN's attention has right gradients, however they lie. `fake_cuda` checks the layouts."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import everywhere, relative_error
-from torch._inductor.virtualized import V
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from trained import step
 
-from fx_fusion._compiler.attention_gradients import close_gaps
+from benchmarks import workloads
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 2])
-def test_attention_whose_gradient_is_a_slice_of_a_fused_sum(batch):
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_attention_whose_gradient_is_a_slice_of_a_layers(batch, has_adapter):
     """As in FLUX, a plain block and a parallel one have the same layouts of Q, K and V."""
 
     def attend(q):
@@ -23,7 +22,7 @@ def test_attention_whose_gradient_is_a_slice_of_a_fused_sum(batch):
     def model(x, base, down, up):
         x = attend(x).transpose(1, 2).flatten(2) @ base[:128]
         x = torch.cat([attend(x).transpose(1, 2).flatten(2), x.sin()], 2)
-        return x @ base + x @ down @ up
+        return x @ base + x @ down @ up if has_adapter else x @ base
 
     shapes = (batch, 136, 128), (256, 128), (256, 8), (8, 128)
     args = [(torch.randn(*x, device="cuda") / 8).bfloat16().requires_grad_() for x in shapes]
@@ -33,23 +32,22 @@ def test_attention_whose_gradient_is_a_slice_of_a_fused_sum(batch):
     assert relative_error(got[1][0], want[1][0]) < 0.02
 
 
-@pytest.mark.parametrize(
-    ("sliced", "is_summed", "copies"), [(2, True, 1), (1, True, 0), (2, False, 0)]
-)
-def test_only_gaps_that_stock_inductor_closes_are_closed(sliced, is_summed, copies):
-    attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_full_fine_tune_of_flux_has_the_gradients_of_another_back_end():
+    """At its real width and size, with two blocks of each kind."""
+    flux = workloads.FLUX
+    model, inputs = flux.load(flux.layers(2), "cuda", tiny=False)
+    names, weights = zip(*model.requires_grad_(True).named_parameters(), strict=True)
 
-    def gradient(x, weight):
-        count = 1 + is_summed
-        total = torch.ops.fx_fusion.linear_sum(
-            None, [x] * count, [weight] * count, [1] * count, False
-        )
-        return total.view(1, -1, 4, 8).narrow(sliced, 0, 2).permute(0, 2, 1, 3)
+    def gradients(attention):
+        with everywhere(), sdpa_kernel(attention):
+            return step(lambda: model(**inputs)[0], (), weights)[1]
 
-    graph = make_fx(gradient, tracing_mode="symbolic")(torch.ones(6, 5), torch.ones(5, 32)).graph
-    with graph.inserting_before(graph.output_node()):
-        call = graph.call_function(attention_backward, graph.output_node().args)
-    with V.set_fake_mode(call.args[0].meta["val"].fake_mode):
-        close_gaps(graph)
-    assert len(graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)) == copies
-    assert call.args[0].meta["val"].transpose(1, 2).is_contiguous() == (sliced == 1 or is_summed)
+    want = gradients(SDPBackend.FLASH_ATTENTION)
+    model.compile_repeated_blocks(backend="fx_fusion")
+    pairs = zip(names, gradients(SDPBackend.CUDNN_ATTENTION), want, strict=True)
+    # A key's bias has next to no gradient, as the softmax takes it out again.
+    errors = {name: relative_error(*pair) for name, *pair in pairs if name.endswith("weight")}
+    print(f"worst of {len(errors)} weights: {max(errors.values()):.4f}")
+    assert max(errors.values()) < 0.05, errors

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from blocks import BATCH, HEAD, TOKENS, WIDTH, assert_close, heads, modulate, norm_rope, tables
+from torch.autograd import forward_ad
 from trained import step
 
 from fx_fusion import ops
@@ -62,13 +63,33 @@ def test_codes_have_no_gradient():
         ops.adaln(learned(3, 16), quantise=torch.int8)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        ops.adaln,
+        lambda x: ops.adaln_(x.clone()),
+        lambda x: ops.adaln(torch.ones_like(x), x),
+        lambda x: ops.norm_rope(x, rope=(torch.ones(3, 16), torch.ones(3, 16))),
+        lambda x: ops.quantise(x)[1],
+    ],
+)
+def test_forward_mode_is_refused(function):
+    x = torch.randn(1, 3, 2, 16)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(function, (x,), (x,))
+    with forward_ad.dual_level():
+        function(x)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            function(forward_ad.make_dual(x, x))
+
+
 @pytest.mark.parametrize("is_gate_learned", [False, True])
-def test_a_learned_gate_saves_the_branch_in_place_of_the_sum(is_gate_learned):
+def test_the_branch_is_saved_only_for_a_learned_gate(is_gate_learned):
     x, gate = learned(3, 16), torch.randn(16, requires_grad=is_gate_learned)
     branch = x + 1
-    total, out = ops.adaln(branch, residual=x, gate=gate)
-    memory = [weakref.ref(each.untyped_storage()) for each in (branch, total)]
-    del branch, total
+    _, out = ops.adaln(branch, residual=x, gate=gate)
+    memory = weakref.ref(branch.untyped_storage())
+    del branch
     gc.collect()
     assert out.requires_grad
-    assert [each() is not None for each in memory] == [is_gate_learned, not is_gate_learned]
+    assert (memory() is not None) == is_gate_learned

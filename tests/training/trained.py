@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 from blocks import assert_close, strides
-from functorch.compile import make_boxed_func
+from final_graphs import compile_without_codegen, names_of
 from harness import everywhere
-from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor import compile_fx
-from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 from fx_fusion._compiler import passes
@@ -19,7 +16,7 @@ from fx_fusion._forms import codec
 
 @dataclass
 class Graphs:
-    """A backend that runs the rewritten graphs as they are, with no code generated."""
+    """A backend that runs the graphs as Inductor's passes leave them, with no code generated."""
 
     forward: list = field(default_factory=list)  # our ops in it
     backward: list = field(default_factory=list)
@@ -30,22 +27,11 @@ class Graphs:
         self.count += 1
         with everywhere():
             hooks = passes.hooks(current_settings(), {})
-        patches = {passes.BEFORE_AUTOGRAD: hooks[passes.BEFORE_AUTOGRAD], "fx_graph_cache": False}
+        return compile_without_codegen(module, inputs, hooks, self._note)
 
-        def run_first_pass(graph, inputs, is_backward=False, **_):
-            compile_fx.view_to_reshape(graph)
-            with enable_python_dispatcher(), torch.no_grad():
-                mode = compile_fx.fake_tensor_prop(graph, inputs)
-                with V.set_fake_mode(mode):
-                    hooks[passes.PRE](graph.graph)
-            ours = [node for node in graph.graph.nodes if str(node.target).startswith("fx_fusion.")]
-            self.calls += ours
-            (self.backward if is_backward else self.forward).extend(map(_name, ours))
-            graph.recompile()
-            return make_boxed_func(graph.forward)
-
-        with torch._functorch.config.patch(enable_autograd_cache=False, donated_buffer=False):
-            return compile_fx.compile_fx(module, inputs, run_first_pass, config_patches=patches)
+    def _note(self, calls, is_backward):
+        self.calls += calls
+        (self.backward if is_backward else self.forward).extend(names_of(calls))
 
     def __eq__(self, other):
         return self is other
@@ -55,12 +41,8 @@ class Graphs:
         return [each for each in self.backward if each.endswith("_backward")]
 
     def forms(self, name):
-        calls = (node.args for node in self.calls if _name(node) == name)
+        calls = (node.args for node in self.calls if names_of([node]) == [name])
         return [codec.bind(text, [*inputs, *operands]) for inputs, operands, text in calls]
-
-
-def _name(node):
-    return str(node.target).split(".")[1]
 
 
 def step(function, args, weights=(), seed=0):

@@ -144,9 +144,16 @@ class AdaLNFormula(Formula[AdaLN[Variable]]):
             if piece.source or (residual and not (residual.is_plain and form.residual_dtype)):
                 yield from tensors_of(piece)
 
-    def large_reads(self, form: AdaLN[Variable]) -> list[Variable]:
-        xs = [piece.x for piece in form.pieces if not piece.residual or _reads_x(piece.residual)]
-        return xs + _bases_for_the_sum(form)
+    def reads(self, form: AdaLN[Variable]) -> Iterator[Variable]:
+        yield from _bases_for_the_sum(form)
+        for piece in form.pieces:
+            yield from [piece.x] if not piece.residual or _reads_x(piece.residual) else ()
+            scales = tuple(each.scale for each in piece.modulations)
+            shifts = tuple(each.shift for each in piece.modulations if each.shift)
+            yield from tensors_of((piece.norm, piece.residual, scales), Role.TERM, Role.OTHER)
+            yield from tensors_of(shifts, Role.OTHER)  # the masks
+            yield from tensors_of(tuple(each for each in shifts if each.tanh))
+            yield from tensors_of(piece.source)
 
     def saved_results(self, form: AdaLN[Variable], results: Sequence[Tensor]) -> Sequence[Tensor]:
         return results[:1] if form.residual_dtype and not _bases_for_the_sum(form) else ()
@@ -213,7 +220,7 @@ def _reads_x(residual: Residual[Variable]) -> bool:
 
 
 def _learns_gate(residual: Residual[Variable]) -> bool:
-    return any(x.is_wanted for x in tensors_of(residual.gates))
+    return any(x.needs_gradient for x in tensors_of(residual.gates))
 
 
 def _bases_for_the_sum(form: AdaLN[Variable]) -> list[Variable]:
@@ -228,7 +235,7 @@ def _bases_for_the_sum(form: AdaLN[Variable]) -> list[Variable]:
         if residual.base.dtype.itemsize <= form.residual_dtype.itemsize
         if same_sizes(residual.base.shape, piece.x.shape)
     ]
-    return bases if len(bases) == len(form.pieces) else []
+    return bases if form.may_save_bases and len(bases) == len(form.pieces) else []
 
 
 functional = AdaLNBackwardFamily().define_op(in_place=False)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fx_fusion._forms import (
-    Role,
     codec,
     gradients_of,
     map_tensors,
@@ -18,6 +17,7 @@ from fx_fusion._forms import (
 )
 from fx_fusion._library.backward import runs
 from fx_fusion._library.backward.requests import Requests, Variable, with_tensors
+from fx_fusion._library.checks import refuse_tangents
 from fx_fusion._library.family import LIBRARY, OPS, F
 from fx_fusion._torch import below_autograd
 
@@ -36,8 +36,8 @@ class Formula(abc.ABC, Generic[F]):
         """Those whose gradients come from the reference, in plain PyTorch."""
 
     @abc.abstractmethod
-    def large_reads(self, form: F) -> Iterable[Variable]:
-        """The activations that the backward op reads. The others are not saved."""
+    def reads(self, form: F) -> Iterable[Variable]:
+        """Those that the backward reads. The others are not saved."""
 
     def saved_results(self, form: F, results: Sequence[Tensor]) -> Sequence[Tensor]:
         return ()
@@ -52,6 +52,7 @@ class Formula(abc.ABC, Generic[F]):
         forward = getattr(torch.ops.fx_fusion, self.name).default
 
         def dispatch(keys: Any, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+            refuse_tangents(f"fx_fusion::{self.name}", inputs + operands)
             if torch.is_grad_enabled() and any(x.requires_grad for x in inputs + operands):
                 return list(_Fused.apply(self, form, len(inputs), *inputs, *operands))
             return below_autograd(forward, keys, inputs, operands, form)
@@ -71,10 +72,7 @@ class _Fused(torch.autograd.Function):
         form = codec.bind(text, variables)
         saved = set(variables)
         if not any(each.is_wanted for each in formula.beyond_the_kernel(form)):
-            saved = {
-                *formula.large_reads(form),
-                *tensors_of(form, Role.TERM, Role.TABLE, Role.OTHER),
-            }
+            saved = set(formula.reads(form))
         kept = [each.tensor if each in saved else None for each in variables]
         ctx.save_for_backward(*kept, *formula.saved_results(form, results))
         ctx.set_materialize_grads(False)
@@ -147,4 +145,4 @@ def _by_reference(
     for variable, gradient in zip(wanted, found, strict=False):
         variable.gradient = gradient
     for variable in wanted:
-        variable.is_wanted = False
+        variable.is_done = True

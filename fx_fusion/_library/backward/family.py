@@ -125,7 +125,7 @@ def through_norm(gradient: Tensor, x: Tensor, form: NormBackward[Tensor], values
     values[form.bias_gradient] = gradient
     values[form.weight_gradient] = gradient * norm.gain * unit
     gradient = reference.affine(gradient * norm.gain, norm.weight)
-    eps = norm.eps.float() if isinstance(norm.eps, Tensor) else x.new_tensor(norm.eps)
+    eps = norm.eps.float() if isinstance(norm.eps, Tensor) else x.new_full((), norm.eps)
     if norm.kind == "l2":
         length = x.square().sum(dims, keepdim=True).sqrt()
         along = (gradient * unit).sum(dims, keepdim=True)

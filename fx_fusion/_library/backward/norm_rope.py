@@ -99,8 +99,9 @@ class NormRopeFormula(Formula[NormRope[Variable]]):
         for result in form.results:
             yield from tensors_of(tuple(piece for piece in result.pieces if piece.source))
 
-    def large_reads(self, form: NormRope[Variable]) -> Iterable[Variable]:
-        return [piece.x for result in form.results for piece in result.pieces if piece.norm]
+    def reads(self, form: NormRope[Variable]) -> Iterable[Variable]:
+        yield from (piece.x for result in form.results for piece in result.pieces if piece.norm)
+        yield from tensors_of(form, Role.TERM, Role.TABLE, Role.OTHER)
 
     def pieces(
         self,

@@ -1,6 +1,7 @@
 """Which gradients a backward op is asked for, and how they reach the forward's tensors."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,20 +23,30 @@ from fx_fusion._library import reference
 
 @dataclass(eq=False)
 class Variable:
-    """One of a forward op's tensors. In the backward, `tensor` is None unless it was saved."""
+    """One of a forward op's tensors. In the backward, `tensor` is None unless it was saved.
+
+    What is saved follows from `needs_gradient`, which never changes.
+    """
 
     shape: torch.Size
     dtype: torch.dtype
-    is_wanted: bool
+    needs_gradient: bool
     tensor: Tensor | None
     gradient: Tensor | None = None
+    is_done: bool = False
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.needs_gradient and not self.is_done
 
     def add(self, gradient: Tensor) -> None:
         if not self.is_wanted:
             return
         # Inductor would make a pass of a sum over dimensions of one.
-        is_whole = same_sizes(self.shape, gradient.shape)
-        gradient = gradient.reshape(self.shape) if is_whole else gradient.sum_to_size(self.shape)
+        if not same_sizes(self.shape, gradient.shape):
+            gradient = gradient.sum_to_size(self.shape)
+        elif len(self.shape) != gradient.dim():
+            gradient = gradient.reshape(self.shape)
         self.gradient = gradient if self.gradient is None else self.gradient + gradient
 
 
@@ -119,13 +130,27 @@ def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
 def _to_terms(coefficient: Coefficient[Variable], gradient: Tensor) -> None:
     if coefficient.tanh:
         gradient = gradient * (1 - _value_of(coefficient).square())
-    for term in coefficient.terms:
-        if isinstance(term, Choice):
-            mask: Any = term.mask.tensor
-            term.chosen.add(torch.where(mask, gradient, 0))
-            term.otherwise.add(torch.where(mask, 0, gradient))
-        else:
-            term.add(gradient)
+    wanted = [x for x in coefficient.terms if isinstance(x, Variable) and x.is_wanted]
+    whole = [x for x in wanted if same_sizes(x.shape, gradient.shape)]
+    for term, own in zip(whole, _one_for_each(gradient, whole), strict=False):
+        term.add(own)
+    for each in coefficient.terms:
+        if isinstance(each, Choice):
+            mask: Any = each.mask.tensor
+            each.chosen.add(torch.where(mask, gradient, 0))
+            each.otherwise.add(torch.where(mask, 0, gradient))
+        elif each not in whole:
+            each.add(gradient)
+
+
+def _one_for_each(gradient: Tensor, terms: Sequence[Variable]) -> Iterator[Tensor]:
+    """Autograd copies a tensor that goes to two leaves, but keeps two views of it as they are."""
+    yield gradient
+    if not gradient._is_view() and all(len(x.shape) == gradient.dim() for x in terms):
+        yield from itertools.repeat(gradient)
+    yield gradient.clone()  # which Inductor drops, unless both leave the graph
+    while True:
+        yield gradient[None].sum(0)  # it could drop two clones, and return one tensor for both
 
 
 def _value_of(coefficient: Coefficient[Variable]) -> Tensor:

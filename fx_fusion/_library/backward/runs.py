@@ -43,7 +43,10 @@ def _slots(launch: Launch, device: torch.device, most_in_an_sm: int) -> int:
     from fx_fusion._runtime.driver import blocks_in_an_sm  # imports CUDA, which a CPU torch lacks
 
     sms = torch.cuda.get_device_properties(device).multi_processor_count
-    return sms * min(most_in_an_sm, blocks_in_an_sm(launch, device.index))
+    try:
+        return sms * min(most_in_an_sm, blocks_in_an_sm(launch, device.index))
+    except RuntimeError:  # the kernel is refused, which its first launch reports
+        return sms * most_in_an_sm
 
 
 def totals(sums: Sequence[Tensor], dim: int) -> list[Tensor]:

@@ -1,0 +1,40 @@
+"""Keeps the gradients that leave a backward graph apart.
+
+Autograd takes a gradient over as a leaf's `.grad` unless something else holds that very tensor. Two
+views of one result would so become one storage, and each accumulation would then add to both.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fx_fusion._compiler.overlaps import are_disjoint, base_of
+from fx_fusion._fusions.builder import Builder
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten
+
+
+def separate_gradients(graph: Graph, with_twins: Container[Any]) -> None:
+    """Runs behind Inductor's passes, which drop a copy or merge two of them."""
+    build, output = Builder(graph), graph.output_node()
+    gradients: Any = output.args[0]
+    returned: dict[Node, list[Node]] = defaultdict(list)  # by base
+
+    def is_safe_beside(x: Node, other: Node, base: Node) -> bool:
+        # Inductor returns one tensor twice only for a whole buffer. A twin's result may be a view.
+        makers = (base, *base.all_input_nodes[:1])
+        is_one_tensor = x is other is base and all(n.target not in with_twins for n in makers)
+        return is_one_tensor or are_disjoint(x, other, base)
+
+    def apart(x: Any) -> Any:
+        if not nodes.is_tensor(x) or (base := base_of(x)).op == "placeholder":
+            return x
+        if all(is_safe_beside(x, other, base) for other in returned[base]):
+            returned[base].append(x)
+            return x
+        build.anchor, build.origin = output, x
+        return build.call(aten.clone.default, x)
+
+    output.update_arg(0, type(gradients)(map(apart, gradients)))
