@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import cpp_kernels
 import torch
 from draft import share_storage
+from torch._inductor.fx_passes import post_grad
 from vocabulary import Draw
 
 import fx_fusion
@@ -23,12 +26,41 @@ _DYNAMO = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": T
 _INDUCTOR = {"fx_graph_cache": False, "triton.autotune_pointwise": False}
 
 
+_CODE_STEPS = {torch.float8_e4m3fn: 32 / 448, torch.int8: 1 / 127}  # by which a rounding may differ
+_STEPS = 2  # of training, whose gradients accumulate
+
+
+@dataclass(frozen=True)
+class Difference:
+    """What is wrong in one place. If that is its values, they are kept, as lists that pickle."""
+
+    why: str
+    values: list | None = None
+    tolerance: float = 0
+
+    def is_like(self, other):
+        if self.values is None or other.values is None:
+            return (self.why, self.values) == (other.why, other.values)
+        own, others = (torch.tensor(each.values, dtype=torch.float64) for each in (self, other))
+        return _error(own, others) <= self.tolerance
+
+
 @dataclass
 class Outcome:
     """What became of one program. A difference is keyed by its place, such as "values of t3"."""
 
-    differences: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, Difference] = field(default_factory=dict)
     fused: set[str] = field(default_factory=set)
+
+
+def crash(kind, details=""):
+    """Two crashes are alike if they are of one kind."""
+    return Outcome({CRASH: Crash(f"{kind}: {details}")})
+
+
+class Crash(Difference):
+    def is_like(self, other):
+        return self.why.partition(":")[0] == other.why.partition(":")[0]
 
 
 @dataclass
@@ -49,11 +81,12 @@ def compare(programs, backend, device):
             got = _observe(programs, device, backend)
         for program, ours, eagers in zip(programs, got, wanted, strict=True):
             tolerance = _TOLERANCE_IN_16_BITS if "f16" in program.source else _TOLERANCE
-            for pair in zip(ours, eagers, strict=True):
-                outcomes[program.name].differences.update(differences(*pair, tolerance))
+            for call, pair in enumerate(zip(ours, eagers, strict=True)):
+                found = {f"{at} in call {call}": why for at, why in differences(*pair, tolerance)}
+                outcomes[program.name].differences.update(found)
     except Exception as error:  # whatever it is, stock Inductor is asked about it next
-        summary = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        return [Outcome({CRASH: summary}) for _ in programs]
+        kind = type(getattr(error, "inner_exception", error)).__name__
+        return [crash(kind, " ".join(str(error).split())[:400]) for _ in programs]
     return list(outcomes.values())
 
 
@@ -65,23 +98,50 @@ def differences(got, want, tolerance):
     """Pairs of a place and what is wrong there."""
     tensors, eagers = ({**each.inputs, **each.outputs, **each.gradients} for each in (got, want))
     for name, eager in eagers.items():
-        if why := _why_values_differ(tensors[name], eager, tolerance):
-            yield f"values of {name}", why
-        elif name not in want.gradients and _strides(tensors[name]) != _strides(eager):
-            yield f"strides of {name}", f"{tensors[name].stride()}, not {eager.stride()}"
-    for first, second in itertools.combinations([*want.inputs, *want.outputs], 2):
-        shares = share_storage(tensors[first], tensors[second])
-        if shares != share_storage(eagers[first], eagers[second]):
-            yield f"aliasing of {first} and {second}", "joined" if shares else "parted"
+        own = tensors[name]
+        if _kind(own) != _kind(eager):
+            yield f"kind of {name}", Difference(f"{_kind(own)}, not {_kind(eager)}")
+            continue
+        is_exact = not own.is_floating_point() and own.dtype not in _CODE_STEPS
+        limit = 0 if is_exact else tolerance + _CODE_STEPS.get(own.dtype, 0)
+        if not (error := _error(own, eager)) <= limit:
+            why = f"off by {error:.2g} of the largest"
+            yield f"values of {name}", Difference(why, own.double().tolist(), limit)
+        if name not in want.gradients and _strides(own) != _strides(eager):
+            yield f"strides of {name}", Difference(f"{_strides(own)}, not {_strides(eager)}")
+        if own.requires_grad != eager.requires_grad:
+            yield f"history of {name}", Difference(f"requires_grad is {own.requires_grad}")
+    for first, second in itertools.combinations(eagers, 2):
+        # Autograd may keep the parts of one tensor as several gradients, if they are disjoint.
+        share = overlap if second in want.gradients else share_storage
+        shares = share(tensors[first], tensors[second])
+        if shares != share(eagers[first], eagers[second]):
+            yield f"aliasing of {first} and {second}", Difference("joined" if shares else "parted")
 
 
-def _why_values_differ(got, want, tolerance):
-    if (got.dtype, got.shape) != (want.dtype, want.shape):
-        return f"{got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
-    limit = tolerance if want.is_floating_point() else 0
+def overlap(first, second):
+    """Of their first and last bytes."""
+    starts = [each.data_ptr() for each in (first, second)]
+    ends = [
+        x.data_ptr()
+        + x.itemsize * sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        for x in (first, second)
+    ]
+    return share_storage(first, second) and max(starts) <= min(ends)
+
+
+def _kind(tensor):
+    return tensor.dtype, list(tensor.shape)
+
+
+def _error(got, want):
+    """As a share of the largest value. It is infinite unless infinities and NaN lie alike."""
     got, want = got.detach().double(), want.detach().double()
-    error = float((got - want).abs().max() / want.abs().max().clamp_min(1))
-    return None if error <= limit else f"off by {error:.2g} of the largest"
+    finite = want.isfinite()
+    if got.shape != want.shape or not torch.allclose(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    got, want = got.where(finite, 0), want.where(finite, 0)
+    return float((got - want).abs().nan_to_num(math.inf).max() / want.abs().max().clamp_min(1))
 
 
 def _strides(tensor):
@@ -106,8 +166,11 @@ def _observe(programs, device, backend):
             for make, args in zip(makers, arguments, strict=True):
                 _mark_tokens(args, make(Draw(), *call._replace(tokens=call.tokens + 4)))
         with torch.set_grad_enabled(mode.gradients):
-            observed = list(map(_named, programs, arguments, graph(arguments)))
-            _add_gradients(observed, device)
+            for step in range(_STEPS if mode.gradients else 1):
+                observed = list(map(_named, programs, arguments, graph(arguments)))
+                _backward(observed, step, device)
+        for each in observed:
+            _add_clipped_gradients(each)
         calls.append(observed)
     return list(zip(*calls, strict=True))
 
@@ -125,22 +188,28 @@ def _named(program, args, results):
     return Observed(inputs, dict(zip(names, results, strict=True)))
 
 
-def _add_gradients(observed, device):
-    """One backward for all, as they are one graph."""
-    leaves = [
-        (each, name, x)
-        for each in observed
-        for name, x in each.inputs.items()
-        if x.requires_grad and x.is_leaf
-    ]
+def _backward(observed, step, device):
+    """One for all, as they are one graph."""
     outputs = [y for each in observed for y in each.outputs.values() if y.requires_grad]
     if outputs:
-        incoming = [Draw(device=device)(y.shape, y.dtype) for y in outputs]
-        torch.autograd.backward(outputs, incoming)
-    for each, name, x in leaves:
-        each.gradients[f"the gradient of {name}"] = (
-            torch.zeros_like(x) if x.grad is None else x.grad
-        )
+        torch.autograd.backward(outputs, [Draw(step, device)(y.shape, y.dtype) for y in outputs])
+
+
+def _add_clipped_gradients(observed):
+    """Clipping writes to each in turn. The norm is given, so that no error spreads."""
+    leaves = {name: x for name, x in observed.inputs.items() if x.requires_grad and x.is_leaf}
+    torch.nn.utils.clip_grads_with_norm_(leaves.values(), 1.0, total_norm=torch.tensor(2.0))
+    for name, x in leaves.items():
+        gradient = torch.zeros_like(x) if x.grad is None else x.grad
+        observed.gradients[f"the gradient of {name}"] = gradient
+
+
+def _passes_as_on_a_gpu():
+    """torch 2.16 merges equal casts, but of GPU tensors alone."""
+    if not (merge := getattr(post_grad, "reuse_dtype_conversions", None)):
+        return contextlib.nullcontext()
+    everywhere = mock.patch.object(post_grad, "is_gpu", lambda device: True)(merge)
+    return mock.patch.object(post_grad, merge.__name__, everywhere)
 
 
 @contextlib.contextmanager
@@ -157,6 +226,7 @@ def _compiling(outcomes):
         torch._dynamo.config.patch(_DYNAMO),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch._inductor.config.patch(_INDUCTOR | {"post_grad_custom_post_pass": note_fused_ops}),
+        _passes_as_on_a_gpu(),
         cpp_kernels.built_together(),
         warnings.catch_warnings(),
     ):

@@ -108,6 +108,7 @@ class Draft:
         self.pool: list[Value] = []
         self._inputs: list[tuple[str, str]] = []
         self._statements: list[str] = []
+        self._finals: list[str] = []
         self._count, self._focus = 0, None
         self._scopes = [
             new_scope() | call._asdict() | {"draw": vocabulary.Draw()} for call in CALLS
@@ -144,7 +145,7 @@ class Draft:
         """A new input of that shape, which other rules do not see."""
         require(None not in shape)
         dtype = dtype or self.dtype
-        if self.mode.gradients and dtype.is_floating_point and self.chance(0.15):
+        if self.mode.gradients and dtype.is_floating_point and self.chance(0.4):
             options["grad"] = True
         words = [f"[{', '.join(map(str, shape))}]", DTYPE_NAMES[dtype]]
         words += [f"{key}={value}" for key, value in options.items()]
@@ -204,6 +205,13 @@ class Draft:
             self.pool.append(Value(name, value.examples, writable and inherited))
         return self.pool[-count:]
 
+    def finals(self, expression, count):
+        """Like `unpack`, for results that are returned at once, and that no rule may read."""
+        names = [f"t{self._count + number}" for number in range(count)]
+        self.do(f"{', '.join(names)} = {expression}")
+        self._count += count
+        self._finals = [*self._finals, *names]
+
     def do(self, statement):
         self._run(statement)
         self._statements.append(statement)
@@ -211,11 +219,11 @@ class Draft:
     def attempt(self, rule, focus=None):
         """Applies a rule, or else leaves the program as it was. Its first pick is `focus`."""
         self._focus = focus
-        before = [*self.pool], [*self._inputs], [*self._statements], self._count
+        before = [*self.pool], [*self._inputs], [*self._statements], self._finals, self._count
         with contextlib.suppress(Unfit):
             rule(self)
             return True
-        self.pool, self._inputs, self._statements, self._count = before
+        self.pool, self._inputs, self._statements, self._finals, self._count = before
         return False
 
     def unread(self):
@@ -228,10 +236,10 @@ class Draft:
                 target = values[names_in_order(statement)[0]]
                 base = next(value for value in self.pool if value.aliases(target))
                 unread += [base.name] if base.name[0] == "t" else []
-        return [values[name] for name in dict.fromkeys(unread)]
+        return [values[name] for name in dict.fromkeys(unread) if name in values]
 
     def finish(self, name, outputs):
-        parts = self._inputs, self._statements, [each.name for each in outputs]
+        parts = self._inputs, self._statements, [each.name for each in outputs] + self._finals
         return Program(name, self.mode, *map(tuple, parts)).without_unused_inputs()
 
     def _run(self, statement):

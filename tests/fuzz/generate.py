@@ -1,11 +1,12 @@
 """From a seed to the programs of one graph."""
 
 import random
+from itertools import combinations
 
 import op_rules
 import site_rules
 import torch
-from compare import observe_eager
+from compare import observe_eager, overlap
 from draft import Draft
 from program import Mode
 
@@ -36,13 +37,15 @@ def _random_mode(rng, training):
 
 
 def _write(draft, name):
-    ops = op_rules.WEIGHTS | ({op_rules.bend_gradient: 4} if draft.mode.gradients else {})
+    ops = op_rules.WEIGHTS | (op_rules.FOR_GRADIENTS if draft.mode.gradients else {})
     op_rules.activation(draft)
     _apply(draft, ops, draft.either(0, 1, 2))
     masked = draft.mode.masks and draft.attempt(op_rules.select_by_mask)
     for _ in range(draft.either(1, 1, 1, 1, 2)):
         focus = draft.pool[-1] if masked and draft.chance(0.7) else None
         _apply(draft, site_rules.WEIGHTS if draft.mode.sites else ops, 1, focus)
+        if draft.mode.sites and draft.chance(0.25):
+            _apply(draft, site_rules.READERS, 1, focus=draft.pool[-1])
         _apply(draft, op_rules.NEED_STRIDES, draft.either(0, 1), focus=draft.pool[-1])
         _apply(draft, ops, draft.either(0, 1, 2, 3))
     # A graph's output is safe from most rewrites, so some results leave only through a reader.
@@ -69,9 +72,10 @@ def _read(draft):
 
 
 def _is_sound(program):
-    """A write may have spoilt what the backward needs, which only shows once that runs."""
+    """A write may have spoilt what the backward needs, and eager's gradients may overlap too."""
     try:
-        observe_eager(program, "cpu")
+        calls = observe_eager(program, "cpu")
     except RuntimeError:
         return False
-    return True
+    pairs = (pair for each in calls for pair in combinations(each.gradients.values(), 2))
+    return not any(overlap(*pair) for pair in pairs)

@@ -58,9 +58,9 @@ def _judge_as_one_graph(programs, outcomes, compare):
 
 
 def _verdict(programs, ours, stock):
-    """Wrong strides of stock Inductor's do not excuse wrong values of ours, for example."""
+    """A difference is let off only if stock Inductor has that very one, in the same place."""
     verdict = Verdict(programs, ours.fused)
-    for place, why in ours.differences.items():
-        is_excused = place in stock.differences or CRASH in stock.differences
-        (verdict.excused if is_excused else verdict.faults)[place] = why
+    for place, difference in ours.differences.items():
+        is_excused = place in stock.differences and difference.is_like(stock.differences[place])
+        (verdict.excused if is_excused else verdict.faults)[place] = difference.why
     return verdict

@@ -40,6 +40,11 @@ def bend_gradient(draft):
     draft.let(bent(draft, draft.pick(lambda x: x.example.requires_grad)), writable=False)
 
 
+def detach_in_place(draft):
+    x = draft.pick(lambda x: x.example.grad_fn is not None and not x.example._is_view())
+    draft.do(f"{x}.detach_()")
+
+
 # Views
 
 
@@ -132,6 +137,7 @@ def cast(draft):
 def copy(draft):
     x = draft.pick()
     ways = "clone()", "contiguous()", "clone(memory_format=torch.contiguous_format)"
+    ways += (f"to({DTYPE_NAMES[x.dtype]}, copy=True)",)
     draft.let(f"{x}.{draft.either(*ways, f'flip({draft.dim(x)})')}")
 
 
@@ -303,6 +309,7 @@ WEIGHTS = {
     write: 5, index_put: 4,
     custom_read: 4, custom_write: 3, branch: 1,
 }  # fmt: skip
+FOR_GRADIENTS = {bend_gradient: 4, detach_in_place: 4}
 NEED_STRIDES = {
     as_strided: 1, view_as_complex: 3, view_as_dtype: 1, attention: 3,
     custom_read: 3, custom_write: 3, branch: 1,

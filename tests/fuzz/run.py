@@ -49,7 +49,7 @@ class Tally:
     def __str__(self):
         return (
             "{programs} programs, {fused:d} with a fused op, {failed:d} failed; "
-            "{excused:d} let off, as stock Inductor is wrong too ({crashed:d} of them crash it)"
+            "{excused:d} let off, as stock Inductor is wrong alike ({crashed:d} of them crash it)"
         ).format_map(self.counts)
 
     @property

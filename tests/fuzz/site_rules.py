@@ -1,7 +1,7 @@
 """Rules that add something that fx_fusion may fuse. Its inner values are live, like any other."""
 
 import torch
-from draft import DTYPE_NAMES, require
+from draft import DTYPE_NAMES, Value, require
 from op_rules import TOKENS, activation, add_branch, bent, has_heads, has_plain_memory, linear
 
 
@@ -35,9 +35,19 @@ def norm(draft, x):
     return f"{normed} * {draft.operand(x)}" if draft.chance(0.3) else normed
 
 
+def coefficient(draft, x, varying):
+    """An operand, the sum of two, or one that is computed, and so is live."""
+    first = draft.operand(x, varying)
+    if draft.chance(0.25):
+        return f"({first} + {draft.operand(x, varying)})"
+    return (
+        draft.let(f"{first}.tanh()") if isinstance(first, Value) and draft.chance(0.15) else first
+    )
+
+
 def modulated(draft, x, normed):
     varying = draft.either((), (0,), (0,), (0, 1))
-    return f"{normed} * (1 + {draft.operand(x, varying)}) + {draft.operand(x, varying)}"
+    return f"{normed} * (1 + {coefficient(draft, x, varying)}) + {coefficient(draft, x, varying)}"
 
 
 def rotation(draft, x):
@@ -80,10 +90,50 @@ def adaln(draft):
     x = rows(draft)
     if draft.chance(0.5):
         gate = f"{draft.operand(x, (0,))} * " if draft.chance(0.7) else ""
-        x = draft.let(f"{draft.like(x) if None not in x.shape else x} + {gate}{x}")
+        base = draft.like(x) if None not in x.shape else x
+        if x.shape[0] == 1 and None not in x.shape and draft.chance(0.5):  # as positions are
+            base = draft.like(x, x.shape[1:])
+        x = draft.let(f"{base} + {gate}{x}")
     normed = draft.let(norm(draft, x))
     for _ in range(draft.either(1, 1, 1, 2)):
         draft.let(modulated(draft, normed, normed))
+
+
+def site_of_a_repeated_cast(draft):
+    x = split_heads(draft, rows(draft))
+    require(x.is_float)
+    dtype = draft.either(*(name for name in ("bf16", "f16", "f32") if name != DTYPE_NAMES[x.dtype]))
+    own, other = (draft.let(f"{x}.to({dtype})") for _ in range(2))
+    site = draft.either(rotation(draft, own)(own), modulated(draft, own, f"layer_norm({own})"))
+    for each in (draft.let(site), other):
+        draft.let(linear(draft, each, each.width))
+
+
+def site_under_autocast(draft):
+    x = rows(draft)
+    require(x.dtype == torch.float32)
+    site = modulated(draft, x, draft.either(f"layer_norm({x})", f"rms_norm({x})"))
+    layers = ", ".join(linear(draft, x, 32).replace(f"({x},", "(y,") for _ in range(3))
+    dtype = draft.either("bf16", "f16")
+    draft.unpack(f"under_autocast({dtype}, {x}, lambda: (lambda y: [{layers}])({site}))", 3)
+
+
+def adapted_layer(draft):
+    x = rows(draft)
+    terms = [linear(draft, x, 32)]
+    for _ in range(draft.either(1, 1, 2)):
+        down, up = (draft.tensor(shape, x.dtype, std=0.2) for shape in ((4, x.width), (32, 4)))
+        scale = draft.either(0, 0.5, 1, 2, draft.tensor((), x.dtype, std=0.5))
+        terms.append(f"F.linear(F.linear({x}, {down}), {up}) * {scale}")
+    draft.let(" + ".join(terms))
+
+
+def quantiser(draft):
+    x = draft.pick(lambda x: has_rows(x) and x.is_float and None not in x.shape)
+    value = draft.either(x, x, f"F.gelu({x}, approximate='tanh')", f"F.silu({x}) * {draft.like(x)}")
+    dims, dtype = draft.either(-1, -1, tuple(range(x.rank))), draft.either("e4m3", "i8")
+    for _ in range(draft.either(1, 1, 2)):
+        draft.finals(f"quantised({value}, {dtype}, {dims})", 2)
 
 
 def linear_gelu(draft):
@@ -135,4 +185,6 @@ WEIGHTS = {
     norm_rope: 20, packed_attention: 8, two_streams: 4, adaln: 28, linear_gelu: 6,
     attention_beside_mlp: 6, values_of_two_streams: 3, site_in_a_branch: 3,
     norm_that_needs_float64: 1, halves_that_overflow_alone: 1,
+    site_of_a_repeated_cast: 6, site_under_autocast: 6, adapted_layer: 8, quantiser: 4,
 }  # fmt: skip
+READERS = {quantiser: 2, adapted_layer: 1}  # of a site's result

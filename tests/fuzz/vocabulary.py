@@ -6,6 +6,7 @@ from torch import Tensor
 
 bf16, f16, f32, f64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 i16, i32, i64 = torch.int16, torch.int32, torch.int64
+e4m3, i8 = torch.float8_e4m3fn, torch.int8
 
 
 class Draw:
@@ -55,6 +56,19 @@ def rope_pairs(x, cos, sin):
 def rope_complex(x, table):
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.view_as_complex(table)).flatten(-2).to(x.dtype)
+
+
+def quantised(x, dtype, dims):
+    """Codes and scales. The floor keeps a row of rounding errors from filling the range."""
+    most = 127 if dtype == i8 else 448
+    scale = x.detach().abs().amax(dims, keepdim=True).clamp_min(2).float() / most
+    codes = (x.detach().float() / scale).clamp(-most, most)
+    return (codes.round() if dtype == i8 else codes).to(dtype), scale
+
+
+def under_autocast(dtype, x, compute):
+    with torch.autocast(x.device.type, dtype):
+        return compute()
 
 
 def detached(x):

@@ -7,7 +7,7 @@ import os
 import resource
 
 import torch
-from compare import CRASH, Outcome, compare
+from compare import compare, crash
 
 _PATIENCE_SECONDS = 300
 
@@ -33,7 +33,7 @@ class Worker:
             self._process.join()
             why = f"the process ended with status {self._process.exitcode}"
         self.close()
-        return [Outcome({CRASH: why}) for _ in programs]
+        return [crash(why) for _ in programs]
 
     def close(self):
         if self._process is not None:
