@@ -107,7 +107,7 @@ def cond(flag, if_true, if_false, x):
     first, second = if_true(x), if_false(x)
     if (first.dtype, first.shape, first.stride()) != (second.dtype, second.shape, second.stride()):
         raise ValueError("the branches have different layouts")
-    return first if flag else second
+    return torch.where(flag, first, second)  # which needs a gradient if either does
 
 
 def _outermost_first(x):

@@ -21,8 +21,9 @@ ACTIVATION = (
     f"float32, sink={_SINK})"
 )
 ADALN = (
-    f"x, y, row, mask -> AdaLN((Rows(x, Norm('layer', 1e-06), (Modulation(Coefficient((Choice(mask, "
-    f"row, y),), constant=1.0)),), residual=Residual(y, earlier=(Addend(y, gates=({_ROW},)),))),), "
+    "x, y, row, mask -> AdaLN((Rows(x, Norm('layer', 1e-06), (Modulation(Coefficient(("
+    "Choice(mask, row, y),), constant=1.0)),), "
+    f"residual=Residual(y, earlier=(Addend(y, gates=({_ROW},)),))),), "
     f"(float32,), residual_dtype=float32, sinks=({_SINK},))"
 )
 NORM_ROPE_BACKWARD = (
@@ -74,6 +75,10 @@ def function(x, y, row):
     return total, torch.nn.functional.layer_norm(total, (16,)) * (1 + row) + row
 
 
+def function_inputs(tokens):
+    return tuple(torch.randn(2, count, 16) for count in (tokens, tokens, 1))
+
+
 def save(folder):
     from direct_on_cpu import direct_on_cpu
     from harness import everywhere
@@ -84,7 +89,7 @@ def save(folder):
     torch.export.save(program, folder / "format_2.pt2")
     torch.save(Model()(*inputs()), folder / "format_2_results.pt")
 
-    args = inputs()[:3]
+    args = function_inputs(tokens=5)
     for x in args[:2]:
         torch._dynamo.mark_dynamic(x, 1)
     saving = torch._dynamo.config.patch(enable_aot_compile=True)

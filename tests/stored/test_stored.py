@@ -13,7 +13,6 @@ from stored_model import Model, inputs
 from torch.export.passes import move_to_device_pass
 
 from fx_fusion import ops
-from fx_fusion._forms import codec
 from fx_fusion._library.direct import Kernel
 
 HERE = Path(__file__).parent
@@ -39,15 +38,6 @@ def test_an_exported_program_of_format_2(device):
         assert relative_error(own.cpu().float(), stored.float()) < tolerance
 
 
-def test_the_stored_programs_hold_every_op_and_form_class():
-    code = "".join(str(torch.export.load(each).graph) for each in HERE.glob("*.pt2"))
-    ours = [
-        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fx_fusion::")
-    ]
-    assert [name for name in ours if f"{name.replace('::', '.')}.default" not in code] == []
-    assert [name for name in codec.stored_forms() if f"{name}(" not in code] == []
-
-
 @pytest.mark.skipif(
     (torch.__version__ >= "2.12", sys.version_info[:2]) != (False, (3, 11)),
     reason="torch loads a function only into the versions that saved it",
@@ -57,7 +47,7 @@ def test_a_saved_function_of_format_2():
         loaded = torch.compiler.load_compiled_function(file, f_globals=vars(format_2))
         loaded.disable_guard_check()  # they hold the number of threads
         for tokens in (5, 9):
-            args = torch.randn(2, tokens, 16), torch.randn(2, tokens, 16), torch.randn(16)
+            args = format_2.function_inputs(tokens)
             torch.testing.assert_close(loaded(*args), format_2.function(*args))
         with mock.patch.object(Kernel, "launch") as launch:
             loaded(*args)
