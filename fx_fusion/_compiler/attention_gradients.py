@@ -4,6 +4,7 @@ It keeps its plan by the layouts of Q, K and V alone, and so reads each later re
 with the strides of the first. So each result gets Q's order, and each gradient the usual one.
 """
 
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from fx_fusion.patterns.graph.sizes import as_size
 
 _IS_FAULTY = torch.__version__ < "2.16"
 _BACKWARD = aten._scaled_dot_product_cudnn_attention_backward.default
+_GRADIENT, _Q, _RESULT, _DROPOUT = 0, 1, 4, 13  # among its arguments
 _HEADS_WITHIN_TOKENS = 3, 1, 2, 0  # as the output projection's backward writes it
 _ALIGNED_COLUMNS = 8  # cuBLAS is slow on a slice of the weight that starts anywhere else
 
@@ -54,10 +56,17 @@ def _calls(graph: Graph) -> list[Node]:
 
 
 def _lower(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    gradient, q, k, v, result, *rest = args
-    gradient = lowering.with_no_gaps(gradient, _HEADS_WITHIN_TOKENS)
-    result = lowering.with_no_gaps(result, lowering.order_of(q))
-    return stock(gradient, q, k, v, result, *rest, **kwargs)
+    given = list(args)
+    given[_GRADIENT] = lowering.with_no_gaps(args[_GRADIENT], _HEADS_WITHIN_TOKENS)
+    given[_RESULT] = lowering.with_no_gaps(args[_RESULT], lowering.order_of(args[_Q]))
+    given[_DROPOUT] = _with_other_bits(args[_DROPOUT])
+    return stock(*given, **kwargs)
+
+
+def _with_other_bits(dropout: float) -> float:
+    """Its bits are part of a plan's key, so we share none with code that has another layout."""
+    (bits,) = struct.unpack("I", struct.pack("f", dropout))
+    return struct.unpack("f", struct.pack("I", bits + 1))[0] if dropout else -0.0
 
 
 def _are_its_columns(parts: list[Node], matmul: Node) -> bool:

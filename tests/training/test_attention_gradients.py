@@ -33,6 +33,26 @@ def test_attention_whose_gradient_is_a_slice_of_a_layers(batch, has_adapter):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_eager_code_with_another_layout_runs_before_and_after(dropout):
+    def model(x, weight):
+        q = x.unflatten(2, (2, 64)).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(q, q, q, dropout_p=dropout)
+        return torch.cat([attended.transpose(1, 2).flatten(2), x.sin()], 2) @ weight
+
+    def seeded(run):
+        torch.manual_seed(0)
+        return step(run, args)
+
+    shapes = (2, 152, 128), (256, 128)
+    args = [(torch.randn(*x, device="cuda") / 8).bfloat16().requires_grad_() for x in shapes]
+    with everywhere(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        compiled = torch.compile(model, backend="fx_fusion")
+        before, got, after = map(seeded, (model, compiled, model))
+    assert relative_error(got, before) < 0.01 and relative_error(after, before) < 0.01
+
+
+@pytest.mark.gpu
 @pytest.mark.slow
 def test_a_full_fine_tune_of_flux_has_the_gradients_of_another_back_end():
     """At its real width and size, with two blocks of each kind."""
