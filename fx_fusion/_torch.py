@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
 from fx_fusion import _sources
 
@@ -48,6 +48,14 @@ def below_autograd(op: Any, keys: Any, *args: Any) -> Any:
 def any_has_a_tangent(tensors: Sequence[Tensor]) -> bool:
     is_on = forward_ad._current_level >= 0
     return is_on and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+# In C, as a call of a Python function costs a launch most of a microsecond.
+is_profiling = functools.partial(getattr, profiler, "_is_profiler_enabled")
+
+
+def is_a_view(x: Tensor) -> bool:
+    return x._is_view()
 
 
 def profile_event(name: str) -> AbstractContextManager[None]:

@@ -22,7 +22,6 @@ from fx_fusion._compiler.rotate_shards import rotate_shards
 from fx_fusion._config import Settings
 from fx_fusion._fusions import FUSIONS, run_sums
 from fx_fusion._fusions.fusion import Fusion
-from fx_fusion._fusions.small_launches import share_small_launches
 from fx_fusion._inductor import lowering, probing
 from fx_fusion._inductor.probe import examples_of, traced
 from fx_fusion.patterns.graph import nodes
@@ -98,9 +97,7 @@ def _refine(graph: Graph, settings: Settings) -> None:
     for fusion in FUSIONS:
         if fusion.flag not in settings.off:
             fusion.refine(graph)
-    run_sums.fit_runs(graph)
     run_sums.round_totals(graph)
-    share_small_launches(graph)
 
 
 def _rewrite_with(

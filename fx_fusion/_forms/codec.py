@@ -62,10 +62,6 @@ class Name:
     text: str
 
 
-def stored_forms() -> dict[str, type[Form]]:
-    return _FORMS
-
-
 def encode(names: Sequence[Name], form: Form) -> str:
     return f"{', '.join(name.text for name in names)} -> {_spell(form)}"
 

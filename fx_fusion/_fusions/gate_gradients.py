@@ -27,7 +27,7 @@ from fx_fusion._forms import (
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.summed import pays, replace_by_sum
 from fx_fusion._library.backward.adaln import functional as backward
-from fx_fusion._library.backward.runs import USUAL_LENGTH
+from fx_fusion._library.backward.runs import length_for
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten
@@ -97,7 +97,10 @@ def _replace(site: _Gated, build: Builder) -> None:
     pieces = (RowsBackward((), None, passed=site.gradient, branch=branch),)
 
     build.anchor, build.origin = site.anchor, site.branch
-    call = build.call(backward, *codec.arguments(AdaLNBackward(pieces, USUAL_LENGTH)))
+    call = build.call(
+        backward,
+        *codec.arguments(AdaLNBackward(pieces, length_for([nodes.value(site.gradient)], -2))),
+    )
     stored, sums = (build.call(operator.getitem, call, number) for number in (0, 1))
     replace_by_sum(site.total, Runs(sums, dtype), build)
     build.replace(site.branch, stored)

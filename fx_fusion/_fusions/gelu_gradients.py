@@ -22,7 +22,7 @@ from fx_fusion._forms import (
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.summed import pays, replace_by_sum, runs_of, sum_of_rows
 from fx_fusion._library.backward.activation import functional as backward
-from fx_fusion._library.backward.runs import USUAL_LENGTH
+from fx_fusion._library.backward.runs import length_for
 from fx_fusion.patterns.algebra.slopes import SlopeMatch, slope_at
 from fx_fusion.patterns.algebra.unproved import trying
 from fx_fusion.patterns.graph import nodes
@@ -61,7 +61,10 @@ def _replace(match: SlopeMatch, result: Node, total: Node, build: Builder) -> No
     pieces = (ColumnsBackward(match.gradient, asked, match.x, match.function),)
 
     build.anchor = build.origin = result
-    call = build.call(backward, *codec.arguments(ActivationBackward(pieces, USUAL_LENGTH)))
+    call = build.call(
+        backward,
+        *codec.arguments(ActivationBackward(pieces, length_for([nodes.value(result)], -2))),
+    )
     stored, sums = (build.call(operator.getitem, call, number) for number in (0, 1))
     replace_by_sum(total, runs_of(total, sums, build), build)
     build.replace(result, stored)

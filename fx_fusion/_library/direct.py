@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
 
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import OPS, Plan, Result
 from fx_fusion._runtime.shortcut import Shortcut
 from fx_fusion._runtime.strided import LOW_BITS
-from fx_fusion._torch import profile_event, reinterpret
+from fx_fusion._torch import is_profiling, profile_event, reinterpret
 
 # A dtype, a shape, strides, and the offset in elements from the tensor that is passed.
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]
@@ -47,17 +46,23 @@ class Kernel:
         They are on the same device in every call.
         """
         shortcut = self._shortcuts.get(sizes)
-        if not shortcut or profiler._is_profiler_enabled or not shortcut(tensors):
-            self._launch_in_any_case(tensors, sizes)
+        if is_profiling():
+            with profile_event(self._event):
+                self._launch(shortcut, tensors, sizes)
+        elif not (shortcut and shortcut(tensors)):
+            self._launch(None, tensors, sizes)
 
-    def _launch_in_any_case(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
+    def _launch(
+        self, shortcut: Shortcut | None, tensors: tuple[Tensor, ...], sizes: tuple[int, ...]
+    ) -> None:
+        if shortcut and shortcut(tensors):
+            return
         addresses = [tensor.data_ptr() for tensor in tensors]
         key = (sizes, *[address & LOW_BITS for address in addresses])
         plan, offsets = self._prepared.get(key) or self._prepare(key, tensors, sizes)
-        with profile_event(self._event):
-            if not plan.submit([*map(add, addresses, offsets)]):
-                views = self._views(tensors, sizes)
-                plan.compute([*views, *tensors[len(views) :]])
+        if not plan.submit([*map(add, addresses, offsets)]):
+            views = self._views(tensors, sizes)
+            plan.compute([*views, *tensors[len(views) :]])
 
     def _views(self, tensors: Sequence[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
         pairs = zip(tensors, self._layouts(*sizes), strict=False)

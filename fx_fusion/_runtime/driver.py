@@ -63,16 +63,6 @@ class Launcher:
                 self.submit(pointers)
 
 
-def blocks_in_an_sm(launch: Launch, device: int) -> int:
-    """As many as the compiled kernel's registers leave room for."""
-    function = _load(launch.source, launch.name, device)
-    with _inside(_primary_context(device)):
-        (blocks,) = _call(
-            "cuOccupancyMaxActiveBlocksPerMultiprocessor", function, launch.threads, 0
-        )
-    return int(blocks)
-
-
 def driver_version() -> str:
     (version,) = _call("cuDriverGetVersion")
     return f"{version // 1000}.{version % 1000 // 10}"

@@ -8,10 +8,10 @@ import pytest
 import torch
 from blocks import WIDTH, assert_close
 from direct_on_cpu import direct_on_cpu, driver_call
-from harness import everywhere, first_call
+from harness import everywhere, first_call, ops_called
 
 from fx_fusion import ops
-from fx_fusion._library.direct import Kernel
+from fx_fusion._library.family import Plan
 from fx_fusion._runtime import shortcut
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -83,7 +83,7 @@ def test_threads_that_launch_at_once_keep_their_addresses():
     assert sorted(words for words, *_ in calls) == sorted(words_for(*pair) for pair in pairs)
 
 
-@pytest.mark.parametrize(("has_a_compiler", "from_python"), [(True, 1), (False, 3)])
+@pytest.mark.parametrize(("has_a_compiler", "from_python"), [(True, 1), (False, 4)])
 def test_only_the_first_launch_is_from_python_where_c_builds(
     has_a_compiler, from_python, monkeypatch, request
 ):
@@ -94,11 +94,12 @@ def test_only_the_first_launch_is_from_python_where_c_builds(
         monkeypatch.setattr("triton.runtime.build.compile_module_from_src", no_compiler)
         shortcut._extension.cache_clear()
         request.addfinalizer(shortcut._extension.cache_clear)
-    slow, launch = [], Kernel._launch_in_any_case
-    monkeypatch.setattr(Kernel, "_launch_in_any_case", lambda *x: slow.append(launch(*x)))
+    slow, submit = [], Plan.submit
+    monkeypatch.setattr(Plan, "submit", lambda *x: slow.append(x) or submit(*x))
     first, *others = torch.randn(3, 5, WIDTH)
     with direct_on_cpu(), everywhere():
         compiled, _ = first_call(lambda x: ops.adaln(x), first)
         for x in others:
             assert_close(compiled(x), ops.adaln(x))
+        assert ops_called(compiled, first) == ["adaln"]  # a profile takes the same path
     assert len(slow) == from_python

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fx_fusion._forms import (
+    Role,
     codec,
     gradients_of,
     map_tensors,
@@ -116,7 +117,11 @@ def _by_kernel(
     if not pieces:
         return
     sums = [each.sums for each in gradients_of(pieces) if each.sums is not None]
-    run = runs.USUAL_LENGTH if sums else 1
+    run = (
+        runs.length_for([next(tensors_of(x, Role.INPUT)) for x in pieces], family.join_dim)
+        if sums
+        else 1
+    )
     arguments = codec.arguments(with_tensors(family.form_type(pieces, run)))
     results = getattr(torch.ops.fx_fusion, family.name)(*arguments)
     rows = [results[at] for at in sums]

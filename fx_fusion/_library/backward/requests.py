@@ -19,6 +19,7 @@ from fx_fusion._forms import (
     tensors_of,
 )
 from fx_fusion._library import reference
+from fx_fusion._torch import is_a_view
 
 
 @dataclass(eq=False)
@@ -146,7 +147,7 @@ def _to_terms(coefficient: Coefficient[Variable], gradient: Tensor) -> None:
 def _one_for_each(gradient: Tensor, terms: Sequence[Variable]) -> Iterator[Tensor]:
     """Autograd copies a tensor that goes to two leaves, but keeps two views of it as they are."""
     yield gradient
-    if not gradient._is_view() and all(len(x.shape) == gradient.dim() for x in terms):
+    if not is_a_view(gradient) and all(len(x.shape) == gradient.dim() for x in terms):
         yield from itertools.repeat(gradient)
     yield gradient.clone()  # which Inductor drops, unless both leave the graph
     while True:

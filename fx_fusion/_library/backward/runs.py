@@ -1,52 +1,35 @@
 """A sum over tokens has two steps: a float32 row for each run of tokens, and their total."""
 
-import bisect
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from fx_fusion._forms import Runs, SumRuns, codec
 from fx_fusion._library.backward import sum_runs
-from fx_fusion._library.backward.family import LONGEST_RUN, shape_of
-from fx_fusion._library.family import Op, Plan
-from fx_fusion._runtime.program import Launch
+from fx_fusion._library.backward.family import LONGEST_RUN
 
-USUAL_LENGTH = 16  # for any number of tokens, and so without a guard
-_SHORTEST_RUN = 4
-_THREADS = 768  # that keep an SM busy. Each further run would only add a row to every sum
-_LONG_RUN = 12  # below this, the rows cost more than half of those threads gain
+_USUAL_LENGTH, _SHORTEST = 16, 4
+_VALUES_IN_AN_SM = 8192  # 512 threads, for which every backward kernel leaves the registers
 _SMS = 128  # where the reference stands in for a GPU
 
 
-def fitted_length(op: Op, form: Any) -> int:
-    """The shortest with which all runs start at once. A few more would take a wave of their own."""
+def length_for(gradients: Sequence[Tensor], token_dim: int) -> int:
+    """The shortest with which the runs of these pieces all start at once.
 
-    def is_one_wave(length: int) -> bool:
-        inputs, operands, text = codec.arguments(replace(form, run=length))
-        tensors = inputs + operands
-        plan = Plan(op, len(inputs), tensors, text, [0] * len(tensors))
-        launch, threads = plan.launch(), _THREADS if length >= _LONG_RUN else _THREADS // 2
-        return launch.blocks <= _slots(launch, plan.device, max(1, threads // launch.threads))
-
-    tokens = max(shape_of(piece)[op.family.join_dim] for piece in form.pieces)
-    lengths = range(_SHORTEST_RUN, min(LONGEST_RUN, -(-tokens // 2)))  # two runs are the fewest
-    return _SHORTEST_RUN + bisect.bisect_left(lengths, True, key=is_one_wave)
-
-
-def _slots(launch: Launch, device: torch.device, most_in_an_sm: int) -> int:
-    if device.type != "cuda":
-        return _SMS * most_in_an_sm
-    from fx_fusion._runtime.driver import blocks_in_an_sm  # imports CUDA, which a CPU torch lacks
-
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    try:
-        return sms * min(most_in_an_sm, blocks_in_an_sm(launch, device.index))
-    except RuntimeError:  # the kernel is refused, which its first launch reports
-        return sms * most_in_an_sm
+    A few more would take a wave of their own. A symbolic size gets one length, and so no guard.
+    """
+    if has_free_symbols(gradients):
+        return _USUAL_LENGTH
+    device, width = gradients[0].device, max(x.shape[token_dim:][1:].numel() for x in gradients)
+    is_a_gpu = device.type == "cuda"
+    sms = torch.cuda.get_device_properties(device).multi_processor_count if is_a_gpu else _SMS
+    room = sms * max(1, _VALUES_IN_AN_SM // max(1, width)) * width
+    room -= sum(x.numel() // max(1, x.shape[token_dim]) for x in gradients)  # for the last runs
+    length = -(-sum(x.numel() for x in gradients) // max(1, room))
+    most = max(x.shape[token_dim] for x in gradients)
+    return max(_SHORTEST, min(length, most, LONGEST_RUN))
 
 
 def totals(sums: Sequence[Tensor], dim: int) -> list[Tensor]:
