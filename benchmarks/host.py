@@ -20,7 +20,7 @@ HOST = ("grouped@1", "grouped@64", "adaln@1")
 def _bare_op(name: str, inputs: list[Tensor], device: str, in_place: bool) -> Callable[[], Any]:
     """The `torch.ops.fx_fusion` call alone, with the arguments that the compiler gives it."""
     family = "adaln" if name.startswith("adaln") else "norm_rope"
-    with mock.patch("fx_fusion._inductor.lowering._DIRECT_DEVICES", ()):
+    with mock.patch("fx_fusion._torch.lowering._DIRECT_DEVICES", ()):
         compiled = variants.build(SWEEP[name].fn, "forced", device, *inputs)
     functional = getattr(torch.ops.fx_fusion, family)
     with mock.patch.object(functional, "default", wraps=functional.default) as spy:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fx_fusion._fusions import FUSIONS
+from fx_fusion._fusions.fusion import FUSIONS
 
 _DEVICES = ("cuda", "cpu")
 on_enabled: list[Callable[[bool], None]] = []  # each is told when that flag is set
@@ -18,7 +18,6 @@ class Settings:
     off: tuple[str, ...]  # the flags of the fusions that are turned off
     inplace: bool
     training: bool
-    rotate_shards: bool
     strict: bool
     devices: tuple[str, ...] | None  # None for any, as in a report
 
@@ -26,13 +25,12 @@ class Settings:
 class Config:
     """Flags are read when a graph is compiled; code that is already compiled stays as it is.
 
+    Each fusion has a flag too, which says whether it is made. docs/api.md lists them.
+
     Attributes:
         enabled: whether plain `torch.compile(model)` fuses too, in every thread.
-        norm_rope, adaln, ...: one for each fusion, which says whether it is made.
         inplace: whether ops may overwrite an input that nothing else needs.
         training: whether to fuse sites that need gradients, and their backward.
-        rotate_shards: whether to rotate keys before their all-gather, which changes collectives.
-            It is your word that all ranks run the same program.
         strict: whether to raise if a site is left to Inductor, or if one of our passes fails.
         devices: the device types to fuse on. The CPU runs slow reference ops, for testing.
     """
@@ -40,7 +38,6 @@ class Config:
     enabled: bool
     inplace: bool
     training: bool
-    rotate_shards: bool
     strict: bool
     devices: tuple[str, ...]
 
@@ -73,16 +70,14 @@ class Config:
 
 
 def current_settings() -> Settings:
-    off = tuple(each.flag for each in FUSIONS if not getattr(config, each.flag))
-    return Settings(
-        off, config.inplace, config.training, config.rotate_shards, config.strict, config.devices
-    )
+    off = tuple(sorted({each.flag for each in FUSIONS if not getattr(config, each.flag)}))
+    return Settings(off, config.inplace, config.training, config.strict, config.devices)
 
 
 def _defaults() -> dict[str, Any]:
-    fusions = {each.flag: True for each in FUSIONS}
-    others = {"inplace": True, "training": True, "rotate_shards": False, "strict": False}
-    return {"enabled": False, **fusions, **others, "devices": ("cuda",)}
+    fusions = {each.flag: each.is_on_by_default for each in FUSIONS}
+    others = {"inplace": True, "training": True, "strict": False, "devices": ("cuda",)}
+    return {"enabled": False, **fusions, **others}
 
 
 def _default(name: str) -> Any:

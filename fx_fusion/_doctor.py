@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fx_fusion import ops
+from fx_fusion._fusions.fusion import FUSIONS
+from fx_fusion._fusions.kernel import KernelFusion
 from fx_fusion._runtime import disk_cache, nvrtc, refusals
 
 _Draw = Callable[..., Tensor]
@@ -41,7 +42,7 @@ def doctor() -> bool:
 
 def check_kernels(device: str) -> bool:
     healthy = True
-    for name, call in (("norm_rope", _norm_rope), ("adaln", _adaln), ("quantise", _quantise)):
+    for name, call in ((x.flag, x.example) for x in FUSIONS if isinstance(x, KernelFusion)):
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             verdict = "ok"
             try:
@@ -86,23 +87,6 @@ def _drawer(device: str, dtype: torch.dtype) -> _Draw:
     """Draws the same numbers on every device."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
-
-
-def _norm_rope(draw: _Draw) -> Tensor:
-    q, k, rope = draw(2, 33, 6, 128), draw(2, 33, 2, 128), (draw(33, 128), draw(33, 128))
-    return torch.cat(ops.norm_rope(q, k, rope=rope, q_weight=draw(128), k_weight=draw(128)), 2)
-
-
-def _adaln(draw: _Draw) -> Tensor:
-    x, residual, (scale, shift) = draw(2, 33, 3072), draw(2, 33, 3072), draw(2, 2, 1, 3072)
-    # No gate: with one, the stored sum may round the other way, and the norm would carry that on.
-    return torch.cat(ops.adaln(x, scale, shift, residual=residual))
-
-
-def _quantise(draw: _Draw) -> Tensor:
-    # No activation: a value may then round the other way, and its code would differ by an eighth.
-    codes, scales = ops.quantise(draw(2, 33, 3072), gate=draw(2, 33, 3072))
-    return torch.cat([codes.float(), scales], -1)
 
 
 def _show(label: str, value: object) -> None:

@@ -7,15 +7,15 @@ from typing import Any, Generic
 
 from torch.fx import Node
 
-from fx_fusion._forms import Form, Input, T
+from fx_fusion._forms.form import Form, Input, T
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten
 
 
 @dataclass(frozen=True)
-class Product(Form, Generic[T]):
+class Product(Form, Generic[T], stored=False):
     """`alpha · (scale · x) @ weight`, where `scale` is one number in a tensor."""
 
     x: Input[T]
@@ -25,7 +25,7 @@ class Product(Form, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Linear(Form, Generic[T]):
+class Linear(Form, Generic[T], stored=False):
     """`addend`, which is a bias or a whole matrix, and the products, added in this order."""
 
     addend: T | None
@@ -33,6 +33,16 @@ class Linear(Form, Generic[T]):
 
     def with_products(self, products: list[Product[T]]) -> Linear[T]:
         return replace(self, products=tuple(products))
+
+
+def is_a_sum(node: Node) -> bool:
+    """Whether an op of ours computes `addend + Σ alpha · x @ weight` there."""
+    return nodes.namespace(node) == "fx_fusion" and argument(node, "alphas") is not None
+
+
+def is_lone_product(node: Node) -> bool:
+    """Such a sum of one term, which is an adapter that could not accumulate in its base."""
+    return is_a_sum(node) and argument(node, "addend") is None and len(argument(node, "xs")) == 1
 
 
 def linear_at(node: Node) -> Linear[View] | None:
@@ -46,7 +56,7 @@ def linear_at(node: Node) -> Linear[View] | None:
         is_plain = argument(node, "alpha") == argument(node, "beta") == 1
         if not is_plain or nodes.shape(addend) != nodes.shape(node)[1:]:
             return None
-    elif nodes.is_linear_sum(node) and not argument(node, "gelu"):
+    elif is_a_sum(node) and not argument(node, "gelu"):
         addend, products = arguments[0], list(zip(*arguments[1:4], strict=True))
     else:
         return None

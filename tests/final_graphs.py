@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import fx_fusion
 from fx_fusion._compiler.inplace import calls_in_place
-from fx_fusion._inductor import dry_run
+from fx_fusion._torch import dry_run
 from fx_fusion.patterns.graph import nodes
 
 

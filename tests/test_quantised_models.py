@@ -12,7 +12,7 @@ from benchmarks import blocks, uses
 from benchmarks.case import Settings
 from fx_fusion._compiler import passes
 from fx_fusion._config import current_settings
-from fx_fusion._inductor import dry_run
+from fx_fusion._torch import dry_run
 
 BLOCKS = "flux_double flux_single qwen_image wan22_5b ltx2 z_image qwen3_8b".split()  # noqa: SIM905
 USES = "fp8_row", "int8"

@@ -40,7 +40,7 @@ torch.testing.assert_close(got, block(*args))
 
 # An editable install would quietly supply whatever the wheel lacks.
 modules = [module for name, module in sys.modules.items() if name.split(".")[0] == "fx_fusion"]
-places = [nvrtc.INCLUDE_DIR / "adaln.cuh", distribution("fx_fusion").locate_file("")]
+places = [nvrtc.INCLUDE_DIR / "bodies/adaln.cuh", distribution("fx_fusion").locate_file("")]
 places += [Path(module.__file__) for module in modules]
 for place in places:
     assert place.exists() and place.resolve().is_relative_to(sys.argv[1]), place

@@ -16,8 +16,9 @@ from fx_fusion._compare.comparison import Column, Comparison
 from fx_fusion._compare.snapshot import Snapshot
 from fx_fusion._compare.timing import Timing, Turn, time_in_turns
 from fx_fusion._compiler import passes
+from fx_fusion._compiler.backend import backend as our_backend
 from fx_fusion._config import config
-from fx_fusion._inductor import dry_run, graphs, regions, wrappers
+from fx_fusion._torch import dry_run, inductor, regions, wrappers
 
 Backend = Callable[[GraphModule, Sequence[Any]], Any]
 
@@ -29,18 +30,14 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
     its inputs, torch's random numbers and your compiled code end as they were. On the CPU it
     checks the values, and times nothing.
     """
-    return compare_backends({"inductor": inductor, "fx_fusion": fx_fusion}, model, args, kwargs)
+    return compare_backends(
+        {"inductor": stock_inductor, "fx_fusion": our_backend}, model, args, kwargs
+    )
 
 
-def inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
+def stock_inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
     """Stock, even if `config.enabled` is set."""
     return wrappers.compile_graph(module, inputs, passes.without_ours({}))
-
-
-def fx_fusion(module: GraphModule, inputs: Sequence[Any]) -> Any:
-    from fx_fusion._compiler.backend import backend  # importing it patches torch
-
-    return backend(module, inputs)
 
 
 def compare_backends(
@@ -80,7 +77,7 @@ def _compare(
         want = _copies(model(*args, **kwargs))
     is_stateful = given.restore()
     if on_gpu:  # a process's first compilation is slower, which would count against one backend
-        dry_run.compile_apart(_warm_up, inductor)(torch.ones(8, 8, device=device))
+        dry_run.compile_apart(_warm_up, stock_inductor)(torch.ones(8, 8, device=device))
 
     @contextlib.contextmanager
     def turn(compiled: regions.Compiled) -> Iterator[Callable[[], Any]]:
@@ -129,7 +126,7 @@ def _device_of(tensors: Sequence[Tensor]) -> torch.device:
 def _copies(result: Any) -> list[Tensor]:
     """A result may be a view of the state that is about to be put back."""
     found = []
-    for leaf in graphs.tree_leaves(result):
+    for leaf in inductor.tree_leaves(result):
         if isinstance(leaf, Tensor):
             found.append(leaf.to("cpu", copy=True))
         elif dataclasses.is_dataclass(leaf):

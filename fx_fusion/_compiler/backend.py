@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fx_fusion._compiler import passes
 from fx_fusion._compiler.compilation import compile_fused
-from fx_fusion._config import current_settings
-from fx_fusion._inductor import wrappers
+from fx_fusion._torch import wrappers
 
 Options = Mapping[str, Any] | None
 
@@ -26,17 +24,10 @@ class Backend:
         *,
         mode: str | None = None,
         options: Options = None,
-        config_patches: Options = None,
         **naming: Any,
     ) -> Any:
-        given = wrappers.checked_options(mode, options) | dict(config_patches or {})
-        return wrappers.for_saving(compile_fused(module, inputs, given, **naming))
-
-    def get_compiler_config(
-        self, *, mode: str | None = None, options: Options = None, **_: Any
-    ) -> dict[str, Any]:
         given = wrappers.checked_options(mode, options)
-        return wrappers.config_with(given | passes.hooks(current_settings(), given))
+        return wrappers.for_saving(compile_fused(module, inputs, given, **naming))
 
     def reset(self) -> None:
         if torch.cuda.is_initialized():
@@ -48,4 +39,3 @@ class Backend:
 
 
 backend = Backend()
-wrappers.pass_all_on_to(backend)

@@ -4,16 +4,16 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from fx_fusion._autograd.placement import Placement
+from fx_fusion._autograd.probe import Probe
 from fx_fusion._compiler import devices
 from fx_fusion._compiler.find import Findings, kept
-from fx_fusion._compiler.placement import Placement
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import Context, Fusion
-from fx_fusion._inductor import graphs, sizes
-from fx_fusion._inductor.probe import Probe
+from fx_fusion._torch import inductor, sizes
+from fx_fusion._torch.graphs import Stage, stage_of
 from fx_fusion.patterns.algebra.unproved import Limit
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import has_a_backward
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.sites.draft import Draft
 from fx_fusion.patterns.sites.site import Site
@@ -30,7 +30,7 @@ def decide(settings: Settings, draft: Draft, found: Findings) -> Findings:
     stored = {node for _, each in found for node in each.replaced}
     cores = {node for _, site in kept(found) for node in site.core}
     context = Context(stored, cores, absorbed)
-    rigid, for_all = rigid_nodes(graph), why_nothing(graph)
+    rigid, for_all = rigid_nodes(graph), _why_nothing(graph)
     first_write = nodes.first_write(graph)
 
     def why_not(fusion: Fusion[Any], site: Site[Any]) -> str | None:
@@ -85,11 +85,11 @@ def why_slower(fusion: Fusion[Any], site: Site[Any], context: Context) -> str | 
     return fusion.why_slower(site, context)
 
 
-def why_nothing(graph: Graph) -> str | None:
+def _why_nothing(graph: Graph) -> str | None:
     """Why no part of the graph may be changed."""
-    if graphs.config.emulate_precision_casts:
+    if inductor.config.emulate_precision_casts:
         return "emulate_precision_casts asks for roundings that the kernels skip"
-    if graphs.asks_for_eager_numerics():
+    if inductor.asks_for_eager_numerics():
         return "Inductor's numerics setting asks for eager's results, bit for bit"
     if len({(node.meta.get("custom") or {}).get("stream") or 0 for node in graph.nodes}) > 1:
         return "the graph runs on several streams, and a fused op runs on one"
@@ -98,7 +98,7 @@ def why_nothing(graph: Graph) -> str | None:
 
 def _without_shared_work(graph: Graph, found: Findings) -> Findings:
     """Declines the sites whose work Inductor, or another site, would have to do as well."""
-    shared = NEEDED_BY_BACKWARD if has_a_backward(graph) else _NEEDED_ELSEWHERE
+    shared = NEEDED_BY_BACKWARD if stage_of(graph) is Stage.FORWARD else _NEEDED_ELSEWHERE
     while sites := [site for _, site in kept(found)]:
         leaves = {node: site.leaves for site in sites for node in site.replaced}
         needed = nodes.needed(graph, leaves)

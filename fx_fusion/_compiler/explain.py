@@ -25,8 +25,8 @@ from fx_fusion._compiler.report import (
     place_of,
 )
 from fx_fusion._config import current_settings
-from fx_fusion._inductor import dry_run, tracing
-from fx_fusion._inductor.stitching import Stitcher
+from fx_fusion._torch import dry_run, tracing
+from fx_fusion._torch.stitching import Stitcher
 from fx_fusion.patterns.graph.nodes import namespace
 
 

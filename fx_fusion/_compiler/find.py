@@ -1,12 +1,12 @@
 """A graph to its sites, each kept or declined."""
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from fx_fusion._fusions.fusion import Fusion
-from fx_fusion.patterns.graph._torch import example_sizes, pin, pinnable
+from fx_fusion._torch.graphs import example_sizes, pin, pinnable
 from fx_fusion.patterns.graph.sizes import Size, assuming
 from fx_fusion.patterns.sites.draft import Draft
 from fx_fusion.patterns.sites.scan import Scan
@@ -19,27 +19,29 @@ Findings = list[Finding[Site[Any] | Declined]]
 
 
 def find(
-    graph: Graph,
+    draft: Draft,
     fusions: Sequence[Fusion[Any]],
     off: Container[str],
     decide: Callable[[Draft, Findings], Findings],
-    opaque: Collection[Node] | None = None,
-    *,
-    for_training: bool = False,
 ) -> Findings:
     """In the order of the graph, which is made ready for the sites that `decide` keeps.
 
     If it keeps none, the graph has the same nodes and guards as before.
     """
-    draft, widths = Draft(graph, opaque), set[Size]()
+
+    def scanned() -> Findings:
+        scan = Scan(draft.graph, off)
+        return [(fusion, each) for fusion in fusions for each in fusion.find(scan)]
+
+    widths = set[Size]()
     if has_symbolic_widths(draft.graph):
         with assuming(example_sizes()):
-            candidates = _scan(Scan(draft.graph, for_training=for_training), fusions, off)
+            candidates = scanned()
         widths = _widths(candidates)
     declined: Findings = []
     while True:
         with assuming(widths):
-            found = decide(draft, _scan(Scan(draft.graph, for_training=for_training), fusions, off))
+            found = (candidates := scanned()) and decide(draft, candidates)
         seen = {subject.node for _, each in found for subject in each.subjects}
         found += [(f, d) for f, d in declined if seen.isdisjoint(s.node for s in d.subjects)]
         needed = _widths(found) & widths if widths else widths
@@ -54,13 +56,6 @@ def find(
 
 def kept(found: Findings) -> list[Finding[Site[Any]]]:
     return [(fusion, site) for fusion, site in found if isinstance(site, Site)]
-
-
-def _scan(scan: Scan, fusions: Sequence[Fusion[Any]], off: Container[str]) -> Findings:
-    for fusion in fusions:
-        if fusion.flag not in off:
-            fusion.offer(scan)
-    return [(fusion, each) for fusion in fusions for each in fusion.find(scan)]
 
 
 def _widths(found: Findings) -> set[Size]:

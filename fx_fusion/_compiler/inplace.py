@@ -14,19 +14,19 @@ from torch.fx import Graph, Node
 from fx_fusion._compiler import safety_net
 from fx_fusion._compiler.ownership import Ownership
 from fx_fusion._config import Settings
-from fx_fusion._fusions import FUSIONS
 from fx_fusion._fusions.builder import refresh_views
-from fx_fusion._inductor import graphs, lowering
+from fx_fusion._library.family import TWINS
+from fx_fusion._torch import inductor, lowering
+from fx_fusion._torch.graphs import schema_of
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import schema_of
 
-_REGISTERED: dict[graphs.OpOverload, graphs.OpOverload] = {}
+_REGISTERED: dict[inductor.OpOverload, inductor.OpOverload] = {}
 _MAY_GO_IN_PLACE = "fx_fusion_may_go_in_place"  # in a node's `meta`
 
 
-def inplace_map() -> Mapping[Any, graphs.OpOverload]:
+def inplace_map() -> Mapping[Any, inductor.OpOverload]:
     """Each functional op with its in-place twin, read-only."""
-    return MappingProxyType(ChainMap(_REGISTERED, *(dict(each.twins) for each in FUSIONS)))
+    return MappingProxyType(ChainMap(_REGISTERED, TWINS))
 
 
 def register_inplace(functional: Any, inplace: Any) -> None:
@@ -86,19 +86,19 @@ def _goes_in_place(call: Node, ownership: Ownership) -> bool:
     written = _overwritten(call, inplace_map()[call.target])
     if not (written and ownership.may_overwrite(call, written)):
         return False
-    results = graphs.tree_leaves(nodes.value(call))
+    results = inductor.tree_leaves(nodes.value(call))
     results[: len(written)] = map(nodes.value, written)
     call.meta["val"] = results[0] if nodes.is_tensor(call) else results
     refresh_views(call)
     return True
 
 
-def _overwritten(call: Node, twin: graphs.OpOverload) -> list[Node]:
+def _overwritten(call: Node, twin: inductor.OpOverload) -> list[Node]:
     """What `twin` would write in place of `call`. Nothing, if it could not give all the results."""
     if max(_written(twin)) >= len(call.args):
         return []
-    written = graphs.tree_leaves([call.args[at] for at in _written(twin)])
-    rest = len(graphs.tree_leaves(nodes.value(call))) - len(written)
+    written = inductor.tree_leaves([call.args[at] for at in _written(twin)])
+    rest = len(inductor.tree_leaves(nodes.value(call))) - len(written)
     gives_all = rest >= 0 if schema_of(twin).returns else rest == 0
     return written if gives_all and all(map(nodes.is_tensor, written)) else []
 
@@ -107,7 +107,7 @@ def _is_wanted(node: Node, settings: Settings) -> bool:
     return settings.devices is None or nodes.value(node).device.type in settings.devices
 
 
-def _signature(op: graphs.OpOverload) -> list[tuple[Any, ...]]:
+def _signature(op: inductor.OpOverload) -> list[tuple[Any, ...]]:
     """Keywords are passed on by name, and Inductor leaves out an argument at its default."""
     return [
         (str(each.type), each.kwarg_only and each.name, each.default_value)
@@ -115,15 +115,15 @@ def _signature(op: graphs.OpOverload) -> list[tuple[Any, ...]]:
     ]
 
 
-def _overload(name: str, op: Any) -> graphs.OpOverload:
-    op = graphs.overload_of(op)
-    if isinstance(op, graphs.OpOverloadPacket) and op.overloads() == ["default"]:
+def _overload(name: str, op: Any) -> inductor.OpOverload:
+    op = inductor.overload_of(op)
+    if isinstance(op, inductor.OpOverloadPacket) and op.overloads() == ["default"]:
         op = op.default
-    if not isinstance(op, graphs.OpOverload):
+    if not isinstance(op, inductor.OpOverload):
         raise TypeError(f"{name}: expected an op such as torch.ops.my.op.default, got {op!r}")
     return op
 
 
-def _written(twin: graphs.OpOverload) -> tuple[int, ...]:
+def _written(twin: inductor.OpOverload) -> tuple[int, ...]:
     arguments = enumerate(schema_of(twin).arguments)
     return tuple(at for at, each in arguments if each.alias_info and each.alias_info.is_write)

@@ -14,9 +14,9 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._compiler.overlaps import PARTITIONS, are_disjoint, is_narrowing_view
-from fx_fusion._inductor import graphs
+from fx_fusion._torch import inductor
+from fx_fusion._torch.graphs import schema, storage_id
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import schema, storage_id
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import (
     MATMULS,
@@ -59,7 +59,7 @@ class Ownership:
 
     def may_overwrite(self, call: Node, written: Sequence[Node]) -> bool:
         """Whether `written` may hold the first results of `call`."""
-        results = graphs.tree_leaves(nodes.value(call))
+        results = inductor.tree_leaves(nodes.value(call))
         return all(
             self._owns(call, x) and self._may_hold(x, results[number], _holders(call, number))
             for number, x in enumerate(written)
@@ -125,7 +125,7 @@ def _need_no_copy(holders: Sequence[Node], tensor: torch.Tensor) -> bool:
             if user.op == "output" or user.meta.get("unbacked_bindings"):
                 return False
             if is_narrowing_view(user):
-                view = graphs.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
+                view = inductor.run_fake(user.target, tensor, *user.args[1:], **user.kwargs)
                 if op(user) is aten.reshape and storage_id(view) != storage_id(tensor):
                     return False
                 pending.append((user, view))
@@ -175,7 +175,7 @@ def _is_part_of(x: Node, base: Node) -> bool:
             return False
         source = x.all_input_nodes[0]
         if op(x) is aten.reshape:
-            reshaped = graphs.run_fake(aten.reshape.default, *x.args)
+            reshaped = inductor.run_fake(aten.reshape.default, *x.args)
             if storage_id(reshaped) != storage_id(nodes.value(source)):
                 return False
         x = source

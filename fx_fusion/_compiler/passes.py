@@ -12,8 +12,7 @@ from fx_fusion._compiler import devices, pipeline, safety_net, stack
 from fx_fusion._compiler.inplace import inplace_map
 from fx_fusion._compiler.saved_views import save_views_safely
 from fx_fusion._config import Settings, current_settings
-from fx_fusion._fusions import FUSIONS
-from fx_fusion._inductor import graphs
+from fx_fusion._torch import inductor
 
 BEFORE_AUTOGRAD, JOINT = "pre_grad_custom_pass", "joint_custom_post_pass"
 PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
@@ -22,26 +21,26 @@ PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
 Listener = Callable[[list[pipeline.Outcome]], None]
 
 
-def _ignore(outcomes: list[pipeline.Outcome]) -> None:
-    pass
-
-
 @dataclass(frozen=True)
-class _Pass(graphs.GraphPass):
+class _Pass(inductor.GraphPass):
     """Runs the user's own passes, and then ours. Equal passes let repeated blocks share code."""
 
     settings: Settings
     theirs: tuple[Callable[..., Any], ...] = ()
-    listener: Listener = _ignore
+    listener: Listener | None = None
 
     def __call__(self, graph: Graph, **context: Any) -> None:
         for each in self.theirs:
-            graphs.run_pass(each, graph, context)
+            inductor.run_pass(each, graph, context)
+        outcomes = None
         with safety_net.under(graph, strict=self.settings.strict):
-            stack.with_room(self.run, graph)
+            outcomes = stack.with_room(self.run, graph)
+        if self.listener and outcomes:
+            self.listener(outcomes)
 
-    def run(self, graph: Graph) -> None:
+    def run(self, graph: Graph) -> list[pipeline.Outcome] | None:
         """Our own part."""
+        return None
 
     def uuid(self) -> str | None:
         """None, which turns caching off, if one of the user's passes has no identity."""
@@ -49,21 +48,13 @@ class _Pass(graphs.GraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = (
-            self.settings,
-            [each.flag for each in FUSIONS],
-            theirs,
-            twins,
-            devices.environment(),
-        )
-        return hashlib.sha256(
-            f"{type(self).__name__}{_sources.digest()}{state}".encode()
-        ).hexdigest()
+        state = type(self).__name__, _sources.digest(), self.settings, devices.environment()
+        return hashlib.sha256(str((state, theirs, twins)).encode()).hexdigest()
 
 
 class TrainingPass(_Pass):
-    def run(self, graph: Graph) -> None:
-        self.listener(pipeline.fuse_for_training(graph, self.settings))
+    def run(self, graph: Graph) -> list[pipeline.Outcome]:
+        return pipeline.fuse_for_training(graph, self.settings)
 
 
 class JointPass(_Pass):
@@ -72,8 +63,8 @@ class JointPass(_Pass):
 
 
 class FusePass(_Pass):
-    def run(self, graph: Graph) -> None:
-        self.listener(pipeline.fuse(graph, self.settings))
+    def run(self, graph: Graph) -> list[pipeline.Outcome]:
+        return pipeline.fuse(graph, self.settings)
 
 
 class FinishPass(_Pass):
@@ -94,12 +85,12 @@ def options() -> dict[str, Any]:
 
 
 def hooks(
-    settings: Settings, given: Mapping[str, Any], listener: Listener = _ignore
+    settings: Settings, given: Mapping[str, Any], listener: Listener | None = None
 ) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
     for name, kind in _PASSES.items():
-        present = given.get(name, getattr(graphs.config, name)) or ()
+        present = given.get(name, getattr(inductor.config, name)) or ()
         chosen, theirs = settings, list[Any]()
         for each in present if isinstance(present, list | tuple) else (present,):
             if isinstance(each, _Pass):  # from `options()`

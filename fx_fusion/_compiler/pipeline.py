@@ -1,6 +1,7 @@
 """Find, decide, rewrite, go in place and report: for the backend, `explain` and the tests."""
 
 import functools
+import itertools
 import logging
 import warnings
 from collections import Counter
@@ -10,22 +11,23 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion._compiler import attention_gradients, devices, safety_net
-from fx_fusion._compiler.decide import decide, decide_for_training, why_nothing
+from fx_fusion._autograd import probing
+from fx_fusion._autograd.grafting import graft
+from fx_fusion._autograd.probe import Probe, examples_of
+from fx_fusion._compiler import devices, safety_net
+from fx_fusion._compiler.decide import decide, decide_for_training
 from fx_fusion._compiler.find import Findings, find, kept
 from fx_fusion._compiler.gradient_storage import separate_gradients
-from fx_fusion._compiler.grafting import graft
 from fx_fusion._compiler.inplace import allow_in_place, inplace_map
 from fx_fusion._compiler.report import Row, place_of, rows_of
-from fx_fusion._compiler.rewrite import rewrite
-from fx_fusion._compiler.rotate_shards import rotate_shards
+from fx_fusion._compiler.rewrite import launches, rewrite
 from fx_fusion._config import Settings
-from fx_fusion._fusions import FUSIONS, run_sums
-from fx_fusion._fusions.fusion import Fusion
-from fx_fusion._inductor import lowering, probing
-from fx_fusion._inductor.probe import examples_of, traced
+from fx_fusion._fusions.fusion import FUSIONS, Fusion, Phase
+from fx_fusion._torch import attention, lowering
+from fx_fusion._torch.graphs import Stage, stage_of
+from fx_fusion._torch.observers import count, observed
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import is_a_backward, is_either_half, mark_as_whole
+from fx_fusion.patterns.sites.draft import Draft
 from fx_fusion.patterns.sites.scan import Scan
 
 log = logging.getLogger("fx_fusion")
@@ -49,22 +51,21 @@ def fuse_for_training(graph: Graph, settings: Settings) -> list[Outcome]:
     used = {x.device for node in graph.nodes for x in examples_of(node)}
     if all(devices.why_unable(each, settings) for each in used):
         return []
-    probe = probing.trace(graph)
-    mark_as_whole(probe.graph)
-    # Those that go first are only found. They will store their results, which a site may count on.
-    fusions = [each for each in FUSIONS if each.goes_first or each.is_differentiable]
-    opaque = {
-        node for node in probe.graph.nodes if node.op == "call_function" and traced(node).is_opaque
-    }
-    verdicts = functools.partial(decide_for_training, settings, probe)
-    found = find(probe.graph, fusions, settings.off, verdicts, opaque, for_training=True)
-    ours = [(fusion, each) for fusion, each in found if fusion.is_differentiable]
-    outcomes = _rewritten(ours, functools.partial(graft, probe))
-    if probe.doubt and outcomes:
-        warnings.warn(
-            f"fx_fusion fuses nothing that needs a gradient, as {probe.doubt}", stacklevel=2
-        )
+    outcomes = observed(graph, "before_autograd", lambda: _graft(probing.trace(graph), settings))
     log.info("for training, %s", _summary([each.row for each in outcomes]))
+    return outcomes
+
+
+def _graft(probe: Probe, settings: Settings) -> list[Outcome]:
+    # Layers are only found. They will store their results, which a site may count on.
+    fusions = [each for each in FUSIONS if each.phase is Phase.LAYERS or each.is_differentiable]
+    verdicts = functools.partial(decide_for_training, settings, probe)
+    found = find(Draft(probe.graph, probe.opaque_nodes), fusions, settings.off, verdicts)
+    ours = [(fusion, each) for fusion, each in found if fusion.is_differentiable]
+    outcomes = _rewritten(ours, lambda x: graft(probe, launches(x), safety_net.before_rewriting))
+    if probe.doubt and outcomes:
+        message = f"fx_fusion fuses nothing that needs a gradient, as {probe.doubt}"
+        warnings.warn(message, stacklevel=2)
     return outcomes
 
 
@@ -75,15 +76,25 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
     if is_unable and not settings.strict:
         devices.warn_if_unable(tensors, settings)
         return []
-    rotate_shards(graph, settings)
-    attention_gradients.split_matmuls(graph)
-    _refine(graph, settings)
-    first = [each for each in FUSIONS if each.goes_first]
-    scan, outcomes = Scan(graph, for_training=settings.training), []
-    if any(True for each in first for _ in each.find(scan)):  # most graphs have none
-        outcomes += _rewrite_with(first, graph, settings, for_training=settings.training)
-    outcomes += _rewrite_with([each for each in FUSIONS if each not in first], graph, settings)
-    if is_a_backward(graph):  # the forward has reported the sites that are computed again here
+    scan, draft, outcomes = Scan(graph, settings.off), None, list[Outcome]()
+
+    def run(fusions: list[Fusion[Any]]) -> list[Outcome]:
+        nonlocal draft
+        draft = draft or Draft(graph)
+        found = find(draft, fusions, settings.off, functools.partial(decide, settings))
+        draft = None if kept(found) else draft
+        return _rewritten(found, functools.partial(rewrite, graph))
+
+    wanted = (
+        each
+        for each in FUSIONS
+        if each.is_on_by_default or each.flag not in settings.off
+        if scan.trains or not each.phase.follows_autograd
+    )
+    for phase, fusions in itertools.groupby(wanted, lambda each: min(each.phase, Phase.HEADS)):
+        name = "sites" if phase is Phase.HEADS else phase.name.lower()
+        outcomes += observed(graph, name, functools.partial(run, list(fusions)))
+    if scan.stage is Stage.BACKWARD:  # the forward has reported the sites that are repeated here
         outcomes = [each for each in outcomes if each.call]
     log.info("%s", _summary([each.row for each in outcomes]))
     if settings.strict:
@@ -91,28 +102,12 @@ def fuse(graph: Graph, settings: Settings) -> list[Outcome]:
     return outcomes
 
 
-def _refine(graph: Graph, settings: Settings) -> None:
-    if not (settings.training and is_either_half(graph)) or why_nothing(graph):
-        return
-    for fusion in FUSIONS:
-        if fusion.flag not in settings.off:
-            fusion.refine(graph)
-    run_sums.round_totals(graph)
-
-
-def _rewrite_with(
-    fusions: list[Fusion[Any]], graph: Graph, settings: Settings, *, for_training: bool = False
-) -> list[Outcome]:
-    verdicts = functools.partial(decide, settings)
-    found = find(graph, fusions, settings.off, verdicts, for_training=for_training)
-    return _rewritten(found, functools.partial(rewrite, graph))
-
-
 def _rewritten(found: Findings, rewrite: Callable[[Any], Mapping[Any, Node]]) -> list[Outcome]:
     rows = [(fusion, each, row) for fusion, each in found for row in rows_of(each)]
     calls = rewrite(kept(found))
     if calls:
         safety_net.note_rewrite(place_of(next(iter(calls.values()))))
+    count(row.kind for _, each, row in rows if each in calls)
     return [
         Outcome(
             fusion,
@@ -128,12 +123,12 @@ def finish(graph: Graph, settings: Settings) -> None:
     """The second one, behind Inductor's own. It says how calls are to be lowered."""
     ours = [node for node in graph.nodes if nodes.namespace(node) == "fx_fusion"]
     for call in ours:
-        lowering.lower_with(call, lowering.lower_call)
+        lowering.lower_directly(call)
     if ours:
         safety_net.note_rewrite(place_of(ours[0]))
-        if is_a_backward(graph):
+        if stage_of(graph) is Stage.BACKWARD:
             separate_gradients(graph, inplace_map())
-    attention_gradients.give_one_layout(graph)
+    attention.give_one_layout(graph)
     if settings.inplace:
         allow_in_place(graph, settings)
 

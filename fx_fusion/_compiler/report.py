@@ -14,10 +14,10 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import tensors_of
-from fx_fusion._fusions import FUSIONS
+from fx_fusion._forms.form import tensors_of
+from fx_fusion._fusions.fusion import FUSIONS
+from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import example_size
 from fx_fusion.patterns.graph.sizes import product
 from fx_fusion.patterns.sites.site import Declined, Site, between
 

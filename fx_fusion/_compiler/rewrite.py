@@ -11,8 +11,8 @@ from torch.fx import Graph, Node
 from fx_fusion._compiler.find import Finding
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion
+from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import example_size
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.readers import ATTENTION
 from fx_fusion.patterns.graph.sizes import as_size
@@ -87,11 +87,15 @@ def _tidy(build: Builder, made: list[Node]) -> None:
     """Erases what the sites replaced, and the concatenations of what one op has joined."""
     # A question about its size would keep a replaced node, and all before it, in the graph.
     queries = build.graph.find_nodes(op="call_function", target=aten.sym_size.int)
-    needed = nodes.needed(build.graph, {}) if queries else set()
+    waits = {user for each in build.spare for user in each.users if nodes.is_collective(user)}
+    spare = build.spare | waits
+    needed = nodes.needed(build.graph, {}, spare) if queries else set()
     for query in queries:
         if query.args[0] not in needed and example_size(as_size(query)):
             build.answer(query)
-    build.graph.eliminate_dead_code(lambda node: bool(node.users) or nodes.stays(node))
+    build.graph.eliminate_dead_code(
+        lambda node: bool(node.users) or (node not in spare and nodes.stays(node))
+    )
     views = nodes.ancestors(made, lambda node: filter(nodes.is_view, node.users))
     for cat in sorted({user for view in views for user in view.users}):
         if source := rejoined(cat):

@@ -16,7 +16,7 @@ from typing import Any
 from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._compiler.report import place_of
-from fx_fusion._inductor import graphs, tracing
+from fx_fusion._torch import inductor, tracing
 
 
 @dataclass
@@ -92,7 +92,7 @@ def _checkpoint(graph: Graph) -> Callable[[], None]:
     def restore() -> None:
         output, restored = graph.output_node(), dict[Node, Node]()
         for old, target, args, kwargs, meta in saved:
-            node = graph.create_node(old.op, target) if graphs.is_erased(old) else old
+            node = graph.create_node(old.op, target) if inductor.is_erased(old) else old
             node.target, node.meta, restored[old] = target, meta, node
             node.args, node.kwargs = map_arg((args, kwargs), restored.__getitem__)
             if node is not output:

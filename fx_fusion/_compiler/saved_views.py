@@ -1,21 +1,55 @@
-"""The views that our ops read, as the backward is to save them. This is for the joint graph."""
+"""What our ops read, as the backward is to save it. This is for the joint graph."""
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fx_fusion._fusions.builder import refresh_views
+from fx_fusion._forms.form import Role, tensors_of
+from fx_fusion._forms.gradient import Backward
+from fx_fusion._fusions.builder import Builder, refresh_views
+from fx_fusion._torch.graphs import example_size, storage_id
+from fx_fusion.patterns.ends.calls import calls_in
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import storage_id
+from fx_fusion.patterns.graph.nodes import aten
 
 
 def save_views_safely(graph: Graph) -> None:
+    _copy_small_inputs(graph)
     calls = (node for node in graph.nodes if nodes.namespace(node) == "fx_fusion")
     operands = {x for call in calls for x in call.all_input_nodes}
-    found = nodes.ancestors(operands, lambda x: x.all_input_nodes[:1] if nodes.is_view(x) else ())
-    for view in sorted(x for x in found if nodes.is_view(x) and nodes.is_tensor(x)):
+    for view in sorted(x for x in _with_bases(operands) if nodes.is_view(x) and nodes.is_tensor(x)):
         _restore_its_storage(view)
-        if not nodes.fills_its_storage(view):
+        # Autograd checks the version of a saved input, but not that of a saved view of one.
+        is_of_an_input = min(_with_bases({view})).op == "placeholder"
+        if is_of_an_input or not nodes.fills_its_storage(view):
             _take_it_again(view)
+
+
+def _with_bases(views: set[Node]) -> set[Node]:
+    return set(nodes.ancestors(views, lambda x: x.all_input_nodes[:1] if nodes.is_view(x) else ()))
+
+
+def _copy_small_inputs(graph: Graph) -> None:
+    """Eager mode saves `1 + scale`, so its caller may write to `scale` before the backward.
+
+    An input of one dimension is a weight, which Inductor would save as it is, too.
+    """
+    build, copies = Builder(graph), set[Node]()
+    for form in (x.form for x in calls_in(graph).values() if isinstance(x.form, Backward)):
+        room = example_size(nodes.numel(next(tensors_of(form, Role.INPUT)).node)) // 2
+        terms = _with_bases({term.node for term in tensors_of(form, Role.TERM)})
+        inputs = (x for x in terms if x.op == "placeholder" and len(nodes.shape(x)) > 1)
+        copies.update(x for x in inputs if example_size(nodes.numel(x)) <= room)
+    for x in sorted(copies):
+        readers = nodes.consumers(x, nodes.is_view)
+        if nodes.fills_its_storage(x) and not any(
+            r.op == "output" or nodes.writes(r) for r in readers
+        ):
+            users = set(x.users)
+            build.anchor = build.origin = min(users)
+            copy = build.call(aten.clone.default, x)
+            copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "is_forward"}
+            x.replace_all_uses_with(copy, users.__contains__)
+            refresh_views(copy)
 
 
 def _restore_its_storage(view: Node) -> None:

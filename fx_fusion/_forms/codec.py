@@ -2,7 +2,7 @@
 
 The string names the op's tensors in order, and then spells the form with those names:
 
-    x, w -> NormRope((Joined((Heads(x, Norm('rms', 1e-06, Coefficient((w,)))),), bfloat16),))
+    x, w -> Normed(x, Norm('rms', 1e-06, Coefficient((w,))), bfloat16)
 
 It is parsed, never evaluated. Exported programs store it, so what parses today must always parse.
 """
@@ -17,39 +17,8 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import torch
 
-from fx_fusion._forms.activation import Activation, Columns
-from fx_fusion._forms.adaln import AdaLN, Addend, Modulation, Residual, Rows
-from fx_fusion._forms.backward import (
-    ActivationBackward,
-    AdaLNBackward,
-    BranchBackward,
-    ColumnsBackward,
-    Gradient,
-    HeadsBackward,
-    ModulationBackward,
-    NormBackward,
-    NormRopeBackward,
-    RowsBackward,
-    Runs,
-    SumRuns,
-)
-from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
-from fx_fusion._forms.form import Field, Form, Role, fields_of, map_tensors
-from fx_fusion._forms.norm_rope import Heads, Joined, NormRope, Rotation
-from fx_fusion._forms.sink import Codes, Operation, Scale, Sink
+from fx_fusion._forms.form import STORED, Field, Form, Role, fields_of, map_tensors
 
-# The forms that a string may name.
-_STORED = (
-    Choice, Coefficient, Source, Norm,
-    Operation, Scale, Codes, Sink,
-    Rotation, Heads, Joined, NormRope,
-    Addend, Residual, Modulation, Rows, AdaLN,
-    Columns, Activation,
-    Gradient, NormBackward, HeadsBackward, NormRopeBackward,
-    ModulationBackward, BranchBackward, RowsBackward, AdaLNBackward,
-    ColumnsBackward, ActivationBackward, Runs, SumRuns,
-)  # fmt: skip
-_FORMS = {form.__name__: form for form in _STORED}
 # Every dtype parses, so that the op's own check can name the argument that has a wrong one.
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _CONSTANTS = {**_DTYPES, "inf": float("inf"), "nan": float("nan")}
@@ -140,7 +109,7 @@ def _parse(node: ast.expr, names: tuple[str, ...]) -> Any:
         return -_parse(node.operand, names)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
         keywords = {str(each.arg): _parse(each.value, names) for each in node.keywords}
-        return _FORMS[node.func.id](*(_parse(each, names) for each in node.args), **keywords)
+        return STORED[node.func.id](*(_parse(each, names) for each in node.args), **keywords)
     return ast.literal_eval(node)
 
 

@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import torch
 
@@ -28,8 +28,24 @@ Table = Annotated[T, Role.TABLE]
 Term = Annotated[T, Role.TERM]
 
 
+STORED: dict[str, type] = {}  # the forms that an op's string may name
+
+
 class Form:
     """The base of all forms. A value that is no form, tuple or plain value is a tensor."""
+
+    def __init_subclass__(cls, *, stored: bool = True) -> None:
+        super().__init_subclass__()
+        if stored and STORED.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(f"form: expected a name of its own, got {cls.__name__} again")
+
+
+class KernelForm(Form, stored=False):
+    """The whole form of an op. It says what its results can do on their way to memory."""
+
+    def stored_as(self, number: int, dtype: torch.dtype) -> Any:
+        """The form with this result in `dtype`, or None if the kernel cannot do that."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,7 @@ def _declared(form_type: type) -> tuple[Field, ...]:
     return tuple(
         Field(name, *(get_args(hint) if get_origin(hint) is Annotated else (hint,)))
         for name, hint in get_type_hints(form_type, include_extras=True).items()
+        if get_origin(hint) is not ClassVar
     )
 
 

@@ -9,14 +9,16 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from fx_fusion._inductor import graphs, sizes
-from fx_fusion._inductor.probe import PROVENANCE
+from fx_fusion._torch import inductor, sizes
 from fx_fusion.patterns.algebra.views import Op, View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
 from fx_fusion.patterns.graph.readers import exact_nodes
 from fx_fusion.patterns.graph.sizes import all_strides, as_size
-from fx_fusion.patterns.sites.site import Site
+from fx_fusion.patterns.sites.site import Output, Site
+
+# "custom" holds the user's annotations, such as the stream that a node runs on.
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Builder:
@@ -28,12 +30,13 @@ class Builder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.successors: dict[Node, Node] = {}  # of each node that has been replaced
+        self.spare: set[Node] = set()  # collectives that may go once nothing reads them
         self._shared: dict[Any, Node] = {}
         self._exact_in = functools.cache(exact_nodes)
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         args = tuple(map(self.argument, args))
-        return self.insert(target, args, kwargs, graphs.run_fake(target, *args, **kwargs))
+        return self.insert(target, args, kwargs, inductor.run_fake(target, *args, **kwargs))
 
     def insert(self, target: Callable[..., Any], args: Any, kwargs: Any, value: Any) -> Node:
         with self.graph.inserting_before(self.anchor):
@@ -54,9 +57,13 @@ class Builder:
     def current(self, node: Node) -> Node:
         return self.successors.get(node, node)
 
-    def replace(self, node: Node, successor: Node) -> None:
-        self.successors[node] = successor = self.standing_in(node, successor)
-        node.replace_all_uses_with(successor)
+    def replace(self, output: Output, successor: Node) -> None:
+        node, successor = output.node, self.standing_in(output.node, successor)
+        if output.readers:
+            node.replace_all_uses_with(successor, output.readers.__contains__)
+        else:
+            node.replace_all_uses_with(successor)
+            self.successors[node] = successor
         refresh_views(successor)
 
     def standing_in(self, node: Node, successor: Node) -> Node:
@@ -71,12 +78,12 @@ class Builder:
 
     def outputs(
         self, sites: Sequence[Site[Any]], results: Sequence[Node]
-    ) -> Iterator[tuple[Node, Node]]:
-        """Each node that the sites replace, and its view of the results of their launch."""
+    ) -> Iterator[tuple[Output, Node]]:
+        """Each output of the sites, and its view of the results of their launch."""
         first = 0
         for site in sites:
             for output in site.outputs:
-                yield output.node, self.view(results[first + output.result], output.ops)
+                yield output, self.view(results[first + output.result], output.ops)
             first += 1 + max(output.result for output in site.outputs)
 
     def tensor(self, view: View) -> Node:
@@ -146,4 +153,4 @@ def refresh_views(node: Node) -> None:
         return [user for user in known if nodes.is_view(user) or user.target is operator.getitem]
 
     for view in sorted(nodes.ancestors(views(node), views)):
-        view.meta["val"] = graphs.run_fake(view.target, *view.args, **view.kwargs)
+        view.meta["val"] = inductor.run_fake(view.target, *view.args, **view.kwargs)

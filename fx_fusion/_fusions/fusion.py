@@ -1,11 +1,12 @@
 """What the compiler asks of a fusion."""
 
 import abc
-from collections.abc import Container, Iterable, Mapping, Sequence
+import enum
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from fx_fusion._fusions.builder import Builder
 from fx_fusion.patterns.graph.sizes import Size
@@ -13,6 +14,31 @@ from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Site
 
 F = TypeVar("F")
+C = TypeVar("C", bound="type[Fusion[Any]]")
+
+
+class Phase(enum.IntEnum):
+    """When a fusion looks at a graph.
+
+    Each phase before `HEADS` rewrites the graph for the next. From there on, they all read one
+    graph, and each sees what those before it have taken.
+    """
+
+    COLLECTIVES = enum.auto()
+    SOURCES = enum.auto()  # this and the next three only in the halves of a training graph
+    GRADIENTS = enum.auto()
+    SINKS = enum.auto()
+    TOTALS = enum.auto()
+    LAYERS = enum.auto()
+    HEADS = enum.auto()
+    ROWS = enum.auto()
+    ACTIVATIONS = enum.auto()
+    JOINS = enum.auto()
+    EPILOGUES = enum.auto()
+
+    @property
+    def follows_autograd(self) -> bool:
+        return Phase.SOURCES <= self <= Phase.TOTALS
 
 
 @dataclass(frozen=True)
@@ -27,11 +53,11 @@ class Context:
 class Fusion(abc.ABC, Generic[F]):
     """`F` is the form of its sites, with a `View` for each tensor."""
 
+    phase: ClassVar[Phase]
     flag: ClassVar[str]  # its name in `fx_fusion.config`
-    twins: ClassVar[Mapping[Any, Any]] = {}  # its part of the in-place map
+    is_on_by_default: ClassVar[bool] = True
+    is_differentiable: ClassVar[bool] = False  # whether it is made before autograd runs, too
     counted: ClassVar[tuple[str, ...]] = ()  # the kinds that a report's `counts` always has
-    goes_first: ClassVar[bool] = False  # whether it rewrites the graph before the others look
-    is_differentiable: ClassVar[bool] = False  # whether it is made in training graphs too
 
     @abc.abstractmethod
     def find(self, scan: Scan) -> Iterable[Site[F] | Declined]:
@@ -40,12 +66,6 @@ class Fusion(abc.ABC, Generic[F]):
     @abc.abstractmethod
     def emit(self, sites: Sequence[Site[F]], build: Builder) -> list[Node]:
         """Builds one launch, and returns the results of each of its sites in turn."""
-
-    def offer(self, scan: Scan) -> None:
-        """Puts in `scan` what the other fusions may take on. Not called if the flag is off."""
-
-    def refine(self, graph: Graph) -> None:
-        """Does what can be done in one half of a training graph only once autograd has run."""
 
     def why_not(self, site: Site[F]) -> str | None:
         """Why its op cannot compute the site."""
@@ -64,4 +84,17 @@ class Fusion(abc.ABC, Generic[F]):
 
     def excuses(self, reason: str) -> bool:
         """Whether `config.strict` lets a site be declined for this reason."""
-        return False
+        return self.phase < Phase.HEADS
+
+
+FUSIONS: list[Fusion[Any]] = []  # by phase
+
+
+def register(phase: Phase, flag: str) -> Callable[[C], C]:
+    def add(kind: C) -> C:
+        kind.phase, kind.flag = phase, flag
+        FUSIONS.append(kind())
+        FUSIONS.sort(key=lambda each: (each.phase, type(each).__name__))
+        return kind
+
+    return add

@@ -2,27 +2,26 @@
 
 import abc
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from fx_fusion._forms import (
-    ACTIVATION_DTYPES,
-    CODE_DTYPES,
-    Field,
-    Role,
-    codec,
-    map_tensors,
-    tensors_of,
-)
+from fx_fusion._ends.runs import length_for
+from fx_fusion._forms import codec
+from fx_fusion._forms.form import ACTIVATION_DTYPES, Field, Role, map_tensors, tensors_of
+from fx_fusion._forms.gradient import Runs, SumRuns
+from fx_fusion._forms.sink import CODE_DTYPES
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, F, Fusion
+from fx_fusion._library.family import OP_OF_FORM
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
-from fx_fusion.patterns.graph.sizes import Size, as_size
+from fx_fusion.patterns.graph.sizes import Size, as_size, product, quotient
 from fx_fusion.patterns.sites.site import Site, between
 from fx_fusion.patterns.sites.widths import width_symbols
 
@@ -31,8 +30,11 @@ FED_BY_ELEMENTWISE = "Inductor fuses it into the elementwise op before it, which
 
 
 class KernelFusion(Fusion[F]):
-    op: ClassVar[Any]
     widest_row: ClassVar[int] = 16384
+
+    @abc.abstractmethod
+    def example(self, draw: Callable[..., Tensor]) -> Tensor:
+        """A call for `doctor`, on tensors from `draw(*shape)`."""
 
     @abc.abstractmethod
     def row_width(self, form: F) -> int:
@@ -50,13 +52,15 @@ class KernelFusion(Fusion[F]):
     def widths(self, site: Site[F]) -> Iterable[Size]:
         return width_symbols(site)
 
+    def emit(self, sites: Sequence[Site[F]], build: Builder) -> list[Node]:
+        return self.call(sites[0].form, build)
+
     def call(self, form: Any, build: Builder) -> list[Node]:
         def node_of(view: View, field: Field) -> Node:
             is_large = field.role in (Role.INPUT, Role.STREAM)
             return self.rows(view, build) if is_large else build.tensor(view)
 
-        call = build.call(self.op, *codec.arguments(map_tensors(form, node_of)))
-        return [build.call(operator.getitem, call, at) for at in range(len(nodes.value(call)))]
+        return launch(map_tensors(form, node_of), build)
 
     def rows(self, view: View, build: Builder) -> Node:
         """An activation, with adjacent channels."""
@@ -64,6 +68,40 @@ class KernelFusion(Fusion[F]):
         if view.shape and view.shape[-1] != 1 and as_size(nodes.value(node).stride(-1)) != 1:
             return build.shared(aten.clone.default, node, memory_format=torch.contiguous_format)
         return node
+
+
+class EndsFusion(Fusion[Any]):
+    """For a site that is ready as it is: a call with other ends, or a part of a backward graph.
+
+    An output that is a sum gets the total of the kernel's partial sums.
+    """
+
+    def emit(self, sites: Sequence[Site[Any]], build: Builder) -> list[Node]:
+        (site,) = sites
+        form = map_tensors(site.form, lambda view, _: build.tensor(view))
+        totals = [each for each in site.outputs if nodes.op(each.node) is aten.sum]
+        if totals and form.run == 1:
+            gradients = [nodes.value(next(tensors_of(x, Role.INPUT))) for x in form.pieces]
+            form = replace(form, run=length_for(gradients, form.token_dim))
+        results = launch(form, build)
+        for each in totals:
+            results[each.result] = _total(results[each.result], each.node, form.token_dim, build)
+        return results
+
+
+def launch(form: Any, build: Builder) -> list[Node]:
+    """Calls the op that takes this form of nodes, and gives its results."""
+    call = build.call(OP_OF_FORM[type(form)], *codec.arguments(form))
+    return [build.call(operator.getitem, call, at) for at in range(len(nodes.value(call)))]
+
+
+def _total(sums: Node, like: Node, token_dim: int, build: Builder) -> Node:
+    columns = product(nodes.shape(sums)[token_dim + 1 :])
+    runs = build.call(
+        aten.reshape.default, sums, (quotient(nodes.numel(like), columns), -1, columns)
+    )
+    (total,) = launch(SumRuns((Runs(runs, nodes.dtype(like)),)), build)
+    return build.call(aten.reshape.default, total, nodes.shape(like))
 
 
 def why_not_in(dtype: torch.dtype) -> str | None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from fx_fusion._forms import ACTIVATION_DTYPES, OPERAND_DTYPES, Choice, Coefficient, Norm, Source
+from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
+from fx_fusion._forms.form import ACTIVATION_DTYPES, OPERAND_DTYPES
 from fx_fusion._runtime.strided import Strided
-from fx_fusion._torch import any_has_a_tangent
+from fx_fusion._torch.tensors import any_has_a_tangent
 
 MOST_CHANNELS = 32768  # a norm's values stay in the registers of one block
 

@@ -15,7 +15,7 @@ from fx_fusion._library.checks import require
 from fx_fusion._library.family import OPS, Plan, Result
 from fx_fusion._runtime.shortcut import Shortcut
 from fx_fusion._runtime.strided import LOW_BITS
-from fx_fusion._torch import is_profiling, profile_event, reinterpret
+from fx_fusion._torch.tensors import is_profiling, profile_event, reinterpret
 
 # A dtype, a shape, strides, and the offset in elements from the tensor that is passed.
 Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]

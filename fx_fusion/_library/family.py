@@ -15,20 +15,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import Role, codec, map_tensors, tensors_of
+from fx_fusion._forms import codec
+from fx_fusion._forms.form import Role, map_tensors, tensors_of
 from fx_fusion._library.checks import check_devices, require
 from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._runtime import refusals
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
 from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
-from fx_fusion._torch import empty_on_gpu
+from fx_fusion._torch.tensors import empty_on_gpu
 
 if TYPE_CHECKING:
     from fx_fusion._runtime.driver import Launcher
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
 OPS: dict[str, Op] = {}  # those that launch a kernel, by name
+OP_OF_FORM: dict[type, Any] = {}
+TWINS: dict[Any, Any] = {}  # each of our ops that has one, with the op that writes in place
 
 F = TypeVar("F")
 
@@ -84,7 +87,9 @@ class Family(abc.ABC, Generic[F]):
 
     def define(self) -> tuple[Any, Any]:
         """Registers the op and its twin, and returns them."""
-        return self.define_op(in_place=False), self.define_op(in_place=True)
+        op, twin = self.define_op(in_place=False), self.define_op(in_place=True)
+        TWINS[op] = twin
+        return op, twin
 
     def define_op(self, *, in_place: bool) -> Any:
         name = self.name + "_" * in_place
@@ -101,7 +106,9 @@ class Family(abc.ABC, Generic[F]):
         if in_place:
             LIBRARY.impl(name, op.run_functionalized, "Functionalize")
         torch.library.register_fake(f"fx_fusion::{name}", op.run_fake, lib=LIBRARY)
-        return getattr(torch.ops.fx_fusion, name).default
+        defined = getattr(torch.ops.fx_fusion, name).default
+        OP_OF_FORM.setdefault(self.form_type, defined)
+        return defined
 
 
 class Plan:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from fx_fusion._runtime.strided import LOW_BITS
-from fx_fusion._torch import layout_matcher
+from fx_fusion._torch.tensors import layout_matcher
 
 _MOST_PLANS = 4096
 _MOST_RECENT = 4  # the streams of one block share a form, and take turns

@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import Choice, Coefficient, Norm, Rotation, Source
+from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
 
 
 def evaluate(coefficient: Coefficient[Tensor]) -> Tensor:
@@ -46,22 +46,8 @@ def normalise(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
     if norm.kind == "layer":
         x = x - x.mean(dims, keepdim=True)
     if norm.kind == "l2":
-        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(eps)
+        floor = eps if isinstance(eps, Tensor) else x.new_full((), eps, dtype=torch.float64).float()
+        x = x / x.square().sum(dims, keepdim=True).sqrt().clamp_min(floor)
     else:
         x = x * (x.square().mean(dims, keepdim=True) + eps).rsqrt()
     return affine(x if norm.gain == 1 else x * norm.gain, norm.weight, norm.bias)
-
-
-def rotate(x: Tensor, rotation: Rotation[Tensor] | None) -> Tensor:
-    if rotation is None:
-        return x
-    cos, sin, signs = rotation.cos.float(), rotation.sin.float(), rotation.signs
-    pairs = cos.shape[-2]
-    first = slice(0, 2 * pairs, 2) if rotation.interleaved else slice(0, pairs)
-    second = slice(1, 2 * pairs, 2) if rotation.interleaved else slice(pairs, 2 * pairs)
-    a, b = x[..., first], x[..., second]
-    result = x.clone()
-    products = cos[..., 0] * a, sin[..., 0] * b, sin[..., -1] * a, cos[..., -1] * b
-    terms = [each if sign > 0 else -each for sign, each in zip(signs, products, strict=True)]
-    result[..., first], result[..., second] = terms[0] + terms[1], terms[2] + terms[3]
-    return result

@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from fx_fusion._runtime import nvrtc
 from fx_fusion._runtime.program import Launch
 from fx_fusion._runtime.shortcut import DriverCall
-from fx_fusion._torch import raw_stream_getter
+from fx_fusion._torch.tensors import raw_stream_getter
 
 _EARLY_LAUNCH_ARCH = 90  # as in `wait_for_earlier_kernels`
 _DRIVER_API = 11080  # the first with cuLaunchKernelEx

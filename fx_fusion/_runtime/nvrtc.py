@@ -70,7 +70,7 @@ def compile_source(source: str, target: str, *extra_options: str) -> tuple[bytes
 @functools.cache
 def _sources() -> str:
     """All that shapes an image besides its own source: the headers, and this file's options."""
-    files = [*sorted(INCLUDE_DIR.glob("*.cuh")), Path(__file__)]
+    files = [*sorted(INCLUDE_DIR.rglob("*.cuh")), Path(__file__)]
     return "\0".join(file.read_text(encoding="utf-8") for file in files)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fx_fusion._forms import Choice, Coefficient, Norm, Rotation, Source
+from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
 from fx_fusion._runtime.strided import Strided, alignment_of
 from fx_fusion._runtime.tiling import Tiling
 
@@ -25,7 +25,7 @@ _BLOCKS_IN_A_ROUND = 256  # a few megabytes, which any L2 holds
 _MOST_UNITS = 2**31 - 2**24  # leaves the padding of the last round within the grid's limit
 
 _SOURCE = """\
-#include "{family}.cuh"
+#include "bodies/{family}.cuh"
 using namespace fx_fusion;
 
 {aliases}
@@ -55,7 +55,7 @@ def template(name: str, *arguments: str | int | bool) -> str:
 
 
 def _divisor(number: int) -> tuple[int, int, int]:
-    """The words of `Division` in `csrc/operand.cuh`."""
+    """The words of `Division` in `csrc/core/operand.cuh`."""
     number = max(number, 1)
     shift = (number - 1).bit_length()
     return number, (((1 << shift) - number) << 32) // number + 1, shift
@@ -68,7 +68,7 @@ def _launch_bounds(tilings: list[Tiling]) -> str:
 
 
 class Program:
-    """Each method returns the C++ type of one part of a task; see `csrc/operand.cuh`."""
+    """Each method returns the C++ type of one part of a task; see `csrc/core/operand.cuh`."""
 
     def __init__(self, family: str, pointers: int) -> None:
         self._family = family
@@ -139,12 +139,6 @@ class Program:
         shape = (tiling.team, count, work.across)
         return template("Norm", f"NormKind::{norm.kind}", *shape, eps, gain, *affine)
 
-    def rotation(self, rotation: Rotation[Strided] | None, tile: str) -> str:
-        if rotation is None:
-            return ABSENT
-        tables = self._table(rotation.cos), self._table(rotation.sin)
-        return template("Rotation", tile, rotation.cos.shape[-2], *tables, *rotation.signs)
-
     def add_task(self, task: str, tiling: Tiling) -> None:
         self._tasks.append((self._alias("Task", task), tiling))
 
@@ -179,17 +173,6 @@ class Program:
         return (
             self.operand(term) if term.varies_by_column else template("PerRow", self.scalars(term))
         )
-
-    def _table(self, table: Strided) -> str:
-        *_, pair_step, entry_step = table.broadcast_strides(2)
-        first = table.select_last(0)
-        if entry_step == 0:
-            return template("SharedEntries", self.operand(first))
-        if (pair_step, entry_step) == (2 * table.dtype.itemsize, table.dtype.itemsize):
-            shape, strides = (*first.shape[:-1], 2 * first.shape[-1]), (*first.strides[:-1], 1)
-            flat = replace(first, shape=shape, strides=strides)
-            return template("AdjacentEntries", self.operand(flat))
-        return template("SeparateEntries", self.operand(first), self.operand(table.select_last(1)))
 
     def _append(self, *words: int) -> int:
         self._words += words

@@ -60,7 +60,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Tiling:
-    """The parameters of `Tile` in `csrc/tile.cuh`."""
+    """The parameters of `Tile` in `csrc/core/tile.cuh`."""
 
     work: Work
     threads: int

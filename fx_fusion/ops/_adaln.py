@@ -6,11 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import AdaLN, Coefficient, Modulation, Norm, Residual, Rows
 from fx_fusion._forms.codec import Name
-from fx_fusion._library import adaln as library
+from fx_fusion._forms.common import Coefficient, Norm
+from fx_fusion._fusions.adaln import op as library
+from fx_fusion._fusions.adaln.form import AdaLN, Modulation, Residual, Rows
 from fx_fusion._library.checks import require
-from fx_fusion._torch import in_graph
+from fx_fusion._torch.tensors import in_graph
 from fx_fusion.ops._call import Call, float_argument
 from fx_fusion.ops._quantise import plain_sink
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import Form, codec
+from fx_fusion._forms import codec
 from fx_fusion._forms.codec import Name
+from fx_fusion._forms.form import Form
 from fx_fusion._library.checks import refuse_tangents, require
 
 _encode = functools.lru_cache(maxsize=1024)(codec.encode)

@@ -7,11 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import Coefficient, Heads, Joined, Norm, NormRope, Rotation
 from fx_fusion._forms.codec import Name
-from fx_fusion._library import norm_rope as library
+from fx_fusion._forms.common import Coefficient, Norm
+from fx_fusion._fusions.norm_rope import op as library
+from fx_fusion._fusions.norm_rope.form import Heads, Joined, NormRope, Rotation
 from fx_fusion._library.checks import require
-from fx_fusion._torch import in_graph
+from fx_fusion._torch.tensors import in_graph
 from fx_fusion.ops._call import Call, float_argument, tensor_argument
 
 Streams = Tensor | Sequence[Tensor]

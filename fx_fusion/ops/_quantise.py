@@ -5,20 +5,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fx_fusion._forms import (
-    CODE_DTYPES,
-    Activation,
-    Codes,
-    Columns,
-    Operation,
-    Scale,
-    Sink,
-    range_of,
-)
 from fx_fusion._forms.codec import Name
-from fx_fusion._library import activation as library
+from fx_fusion._forms.sink import CODE_DTYPES, Codes, Operation, Scale, Sink, range_of
+from fx_fusion._fusions.activation import op as library
+from fx_fusion._fusions.activation.form import Activation, Columns
 from fx_fusion._library.checks import check_dtype, require
-from fx_fusion._torch import in_graph
+from fx_fusion._torch.tensors import in_graph
 from fx_fusion.ops._call import Call
 
 _LEAST_MAXIMUM = 1e-12  # so that a row of zeros gets codes of zero, and not NaN

@@ -12,15 +12,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import (
-    AdaLN,
-    Addend,
-    Modulation,
-    Norm,
-    Rows,
-    Sink,
-    tensors_of,
-)
+from fx_fusion._forms.common import Norm
+from fx_fusion._forms.form import tensors_of
+from fx_fusion._forms.sink import Sink
+from fx_fusion._fusions.adaln.form import AdaLN, Addend, Modulation, Rows
+from fx_fusion._torch.graphs import storage_id
 from fx_fusion.patterns.adaln.modulations import find_modulations, modulation_at
 from fx_fusion.patterns.adaln.residuals import (
     ResidualMatch,
@@ -33,17 +29,17 @@ from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Fold, folded, rows_of_width
 from fx_fusion.patterns.algebra.operands import Operands
 from fx_fusion.patterns.algebra.pieces import Range, in_pieces, resting_places
-from fx_fusion.patterns.algebra.sources import source_at
 from fx_fusion.patterns.algebra.trails import Rounded, Step, follow, roundings, same_values
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up, trying
 from fx_fusion.patterns.algebra.views import Recipe, View
+from fx_fusion.patterns.ends.drain import Drain
+from fx_fusion.patterns.ends.drains import drains_by_value
+from fx_fusion.patterns.ends.sources import source_at
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import storage_id
 from fx_fusion.patterns.graph.nodes import op
 from fx_fusion.patterns.graph.readers import is_only_read
 from fx_fusion.patterns.graph.sizes import Size, at_most
 from fx_fusion.patterns.norm.norms import Norms, find_norms, norm_at
-from fx_fusion.patterns.sites.drains import Drain
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject, between, lost_rounding
 
@@ -73,7 +69,9 @@ _Pieces = list[tuple[Range, _Piece]]
 def find_adaln(scan: Scan) -> list[_Found]:
     """If a site turns out to read a sum that an earlier one did not store, that one must."""
     norms = {norm: each for norm, each in scan.once(find_norms).items() if norm not in scan.claimed}
-    finder = _Finder(scan, norms, must_store=set(scan.graph.nodes) if scan.for_training else ())
+    finder = _Finder(
+        scan, norms, must_store=set(scan.graph.nodes) if scan.precedes_autograd else ()
+    )
     found = list(finder.sites())
     leaves = [leaf for site in found if isinstance(site, Site) for leaf in site.leaves]
     read = nodes.ancestors(leaves, lambda n: n.all_input_nodes if op(n) in nodes.MOVES else ())
@@ -85,11 +83,11 @@ def find_adaln(scan: Scan) -> list[_Found]:
 
 class _Finder:
     def __init__(self, scan: Scan, norms: Norms, must_store: Container[Node]) -> None:
-        self._norms, self._drains, self._must_store = norms, scan.drains, must_store
-        self._for_training = scan.for_training
+        self._norms, self._drains, self._must_store = norms, drains_by_value(scan), must_store
+        self._for_training = scan.precedes_autograd
         self.unstored: set[Node] = set()
         # In training, what the caller could write before the backward, as no norm has saved it.
-        ends = scan.graph.output_node().all_input_nodes if scan.for_training else ()
+        ends = scan.graph.output_node().all_input_nodes if scan.precedes_autograd else ()
         self._writable = set(map(_storage, filter(nodes.is_tensor, ends)))
         self._norm_of: dict[Node, Node] = {}  # by modulation
         self._roots: dict[Node, list[Node]] = {}

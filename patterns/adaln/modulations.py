@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fx_fusion._forms import Coefficient, Modulation, tensors_of
+from fx_fusion._forms.common import Coefficient
+from fx_fusion._forms.form import tensors_of
+from fx_fusion._fusions.adaln.form import Modulation
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.operands import Operands

@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES, Addend, Residual, tensors_of
+from fx_fusion._forms.form import ACTIVATION_DTYPES, tensors_of
+from fx_fusion._fusions.adaln.form import Addend, Residual
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Index
 from fx_fusion.patterns.algebra.operands import Operands, cheapest
 from fx_fusion.patterns.algebra.pieces import Range
 from fx_fusion.patterns.algebra.polynomial import Atom, Expansion
-from fx_fusion.patterns.algebra.sources import source_at
 from fx_fusion.patterns.algebra.trails import Step, follow, roundings
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
+from fx_fusion.patterns.ends.sources import source_at
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import is_only_read
 from fx_fusion.patterns.graph.sizes import product
+from fx_fusion.patterns.linear import is_lone_product
 from fx_fusion.patterns.norm.norms import Norms, norm_at
 from fx_fusion.patterns.sites.site import lost_rounding
 
@@ -66,7 +68,7 @@ def residual_at(
     terms = expansion.terms(total)
     if len(terms) != 2 or not all(term.atoms for term in terms):
         raise Unproved("it is no sum of two tensors or products")
-    if any(len(term.atoms) == 1 and nodes.is_adapter(term.atoms[0].node) for term in terms):
+    if any(len(term.atoms) == 1 and is_lone_product(term.atoms[0].node) for term in terms):
         raise Unproved("the sum is a layer and its adapter, which a source reads")
     # The branch is the gated term, or else the later one: a matmul's output, which may be reused.
     base, branch = sorted(terms, key=lambda t: (len(t.atoms), _branch_likeness(t.atoms[0], ())))
@@ -158,7 +160,7 @@ def is_better_recomputed(
     parts = [match.x, match.residual.base, *(each.branch for each in match.residual.earlier)]
     sourced = [source_at(each, operands) for each in parts if views.extent(each) == count]
     read = [x for x, _ in sourced]
-    read += [x for _, source in sourced for x in tensors_of(source) if nodes.is_adapter(x.node)]
+    read += [x for _, source in sourced for x in tensors_of(source) if is_lone_product(x.node)]
     again = sum(nodes.dtype(each.node).itemsize for each in read)
     return again < 2 * dtype.itemsize or (again == 2 * dtype.itemsize and dtype != torch.float32)
 

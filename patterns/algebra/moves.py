@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Cut, Index, flatten
 from fx_fusion.patterns.algebra.unproved import Unproved
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.sizes import Size, as_size, at_most, product, remembered
 

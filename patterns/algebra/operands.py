@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import OPERAND_DTYPES, Choice, Coefficient
+from fx_fusion._forms.common import Choice, Coefficient
+from fx_fusion._forms.form import OPERAND_DTYPES
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Fold
@@ -15,7 +17,6 @@ from fx_fusion.patterns.algebra.polynomial import Term
 from fx_fusion.patterns.algebra.trails import Step, Trail, follow
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.sizes import at_most, times
 

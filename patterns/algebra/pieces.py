@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from torch.fx import Node
 
-from fx_fusion._forms import ACTIVATION_DTYPES
+from fx_fusion._forms.form import ACTIVATION_DTYPES
 from fx_fusion.patterns.algebra.index import Axis, Cut, Index
 from fx_fusion.patterns.algebra.trails import Trail
 from fx_fusion.patterns.graph import nodes

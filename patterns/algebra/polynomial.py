@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.trails import Rounded, Step, Trail, follow
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.sizes import as_size, product
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fx_fusion._forms import Role, map_tensors
+from fx_fusion._forms.form import Role, map_tensors
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.unproved import Unproved

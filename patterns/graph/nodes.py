@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion.patterns.graph._torch import schema
+from fx_fusion._torch.graphs import schema
 from fx_fusion.patterns.graph.sizes import (
     Size,
     as_size,
@@ -135,17 +135,6 @@ def is_attention(node: Node) -> bool:
     return "attention" in name or "attn" in name
 
 
-def is_linear_sum(node: Node) -> bool:
-    """Whether the node is a sum of matmuls that has been fused."""
-    return namespace(node) == "fx_fusion" and op(node).__name__ == "linear_sum"
-
-
-def is_adapter(node: Node) -> bool:
-    """Whether the node is such a sum of one adapter alone, without its base."""
-    arguments: Any = node.args
-    return is_linear_sum(node) and arguments[0] is None and len(arguments[1]) == 1
-
-
 def is_elementwise(node: Node) -> bool:
     """Whether Inductor could compute the node inside a neighbour's kernel."""
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
@@ -244,8 +233,13 @@ def ancestors(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -
         pending += fresh
 
 
-def needed(graph: Graph, instead: Mapping[Node, Iterable[Node]]) -> set[Node]:
-    """The nodes whose values matter, if those in `instead` had these inputs."""
+def needed(
+    graph: Graph, instead: Mapping[Node, Iterable[Node]], spare: Container[Node] = ()
+) -> set[Node]:
+    """The nodes whose values matter, if those in `instead` had these inputs.
+
+    The effects of those in `spare` do not count.
+    """
     found: set[Node] = set()
 
     def inputs(node: Node) -> Iterable[Node]:
@@ -253,7 +247,7 @@ def needed(graph: Graph, instead: Mapping[Node, Iterable[Node]]) -> set[Node]:
         return [each for each in given if each not in found]
 
     for node in reversed(graph.nodes):  # from the end, as `stays` is slow and then seldom asked
-        if node not in found and node.op != "placeholder" and stays(node):
+        if node not in found and node.op != "placeholder" and node not in spare and stays(node):
             found.update(ancestors([node], inputs))
     return found
 

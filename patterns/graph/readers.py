@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import (
+from fx_fusion._torch.graphs import (
     argument,
     compares_strides,
     restrided_outputs,
     schema,
     storage_id,
 )
+from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 
 SCALED_MATMULS = {aten._scaled_mm, aten._scaled_mm_v2}

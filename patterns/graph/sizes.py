@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fx_fusion.patterns.graph._torch import (
+from fx_fusion._torch.graphs import (
     example_sizes,
     expression,
     holds_statically,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import Choice, Coefficient, Norm
+from fx_fusion._forms.common import Choice, Coefficient, Norm
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.operands import Operands

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import NormKind
+from fx_fusion._forms.common import NormKind
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.polynomial import Expansion, Term
@@ -23,7 +24,6 @@ from fx_fusion.patterns.algebra.trails import (
 )
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.sizes import Size, product
 

@@ -15,15 +15,15 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms import Joined, NormRope
+from fx_fusion._fusions.norm_rope.form import Joined, NormRope
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.index import Axis, Index, frame
 from fx_fusion.patterns.algebra.operands import Operands
 from fx_fusion.patterns.algebra.pieces import Pieces, resting_places
-from fx_fusion.patterns.algebra.sources import source_at
 from fx_fusion.patterns.algebra.unproved import Unproved, give_up
 from fx_fusion.patterns.algebra.views import Recipe, View, lies_densely
+from fx_fusion.patterns.ends.sources import source_at
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.graph.sizes import product
@@ -76,8 +76,8 @@ def find_norm_rope(scan: Scan) -> list[_Found]:
 class _Finder:
     def __init__(self, scan: Scan, rotations: dict[Node, Pairing]) -> None:
         self._norms = norms = scan.once(find_norms)
-        self._rotations, self._has_sources = rotations, not scan.for_training
-        self._rigid = set(scan.graph.nodes) if scan.for_training else scan.once(rigid_nodes)
+        self._rotations, self._has_sources = rotations, not scan.precedes_autograd
+        self._rigid = set(scan.graph.nodes) if scan.precedes_autograd else scan.once(rigid_nodes)
         self._reader = HeadsReader(norms, rotations)
         self._norms_of: dict[Node, list[Node]] = defaultdict(list)  # by what they normalise
         for norm, statistic in norms.items():

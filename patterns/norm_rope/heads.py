@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from fx_fusion._forms import Heads, tensors_of
+from fx_fusion._forms.form import tensors_of
+from fx_fusion._fusions.norm_rope.form import Heads
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Cut, Fold, Index, folded

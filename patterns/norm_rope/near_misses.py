@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 
 from torch.fx import Node
 
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.polynomial import ARITHMETIC
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.sizes import at_most, product
 from fx_fusion.patterns.norm_rope.rotations import NearMiss, Unsupported

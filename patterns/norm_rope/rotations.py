@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import Rotation
+from fx_fusion._fusions.norm_rope.form import Rotation
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Fold, Index, frame
 from fx_fusion.patterns.algebra.operands import Operands, cheapest
@@ -18,7 +19,6 @@ from fx_fusion.patterns.algebra.polynomial import Expansion, Term
 from fx_fusion.patterns.algebra.trails import Rounded, Step, common_steps, roundings
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.sizes import as_size, at_most, quotient
 from fx_fusion.patterns.norm_rope.chunks import stacked

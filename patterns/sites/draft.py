@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import map_tensors
+from fx_fusion._forms.form import map_tensors
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Index, flatten, frame
 from fx_fusion.patterns.algebra.trails import follow
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import argument
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import is_only_read
 from fx_fusion.patterns.graph.sizes import as_size
@@ -75,8 +75,11 @@ class Draft:
         subjects = tuple(map(moved, found.subjects))
         if isinstance(found, Declined):
             return Declined(subjects, found.reason, tuple(map(self._original, found.replaced)))
-        form, outputs = map_tensors(found.form, moved), tuple(map(moved, found.outputs))
-        core = frozenset(map(self._original, found.core))
+        outputs = tuple(
+            replace(moved(each), readers=tuple(map(self._original, each.readers)))
+            for each in found.outputs
+        )
+        form, core = map_tensors(found.form, moved), frozenset(map(self._original, found.core))
         return Site(form, outputs, subjects, core, found.is_second_result)
 
     def _original(self, node: Node) -> Node:

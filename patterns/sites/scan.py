@@ -1,11 +1,11 @@
 """What the finders of one graph share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 from torch.fx import Graph, Node
 
-from fx_fusion.patterns.sites.drains import Drain
+from fx_fusion._torch.graphs import Stage, stage_of
 
 R = TypeVar("R")
 
@@ -13,15 +13,23 @@ R = TypeVar("R")
 class Scan:
     """A finder adds to `claimed` what those after it are to leave alone.
 
-    `drains` has, by the node that it would follow, what a finder may take on as its site's sink.
-    `for_training` asks for sites that have a backward kernel, and for those of a backward graph.
+    `off` has the flags that are turned off.
     """
 
-    def __init__(self, graph: Graph, *, for_training: bool = False) -> None:
-        self.graph, self.for_training = graph, for_training
+    def __init__(self, graph: Graph, off: Container[str] = ()) -> None:
+        self.graph, self.off, self.stage = graph, off, stage_of(graph)
         self.claimed: set[Node] = set()
-        self.drains: dict[Node, Drain] = {}
         self._analyses: dict[Any, Any] = {}
+
+    @property
+    def precedes_autograd(self) -> bool:
+        """If so, a site must be one that its backward kernel takes."""
+        return self.stage is Stage.PROBE
+
+    @property
+    def trains(self) -> bool:
+        """Whether this is a half of a training graph, and is to be treated as one."""
+        return self.stage in (Stage.FORWARD, Stage.BACKWARD) and "training" not in self.off
 
     def once(self, analyse: Callable[[Graph], R]) -> R:
         if analyse not in self._analyses:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion._forms import tensors_of
+from fx_fusion._forms.form import tensors_of
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.algebra.views import Op, Recipe, is_row_major
 from fx_fusion.patterns.graph import nodes
@@ -35,12 +35,16 @@ class Subject:
 
 @dataclass(frozen=True)
 class Output:
-    """`node` equals the site's result number `result` after the view ops `ops`."""
+    """`node` equals the site's result number `result` after the view ops `ops`.
+
+    With `readers`, only those users of `node` are to read the result.
+    """
 
     node: Node
     result: int
     ops: tuple[Op, ...]
     keeps_strides: bool
+    readers: tuple[Node, ...] = ()
 
     @staticmethod
     def reshaped(node: Node, result: int, shape: Sequence[Size]) -> Output:

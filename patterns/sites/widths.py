@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.algebra.polynomial import ARITHMETIC
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph._torch import example_size
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.readers import REDUCTIONS
 from fx_fusion.patterns.graph.sizes import Size

@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from fx_fusion._forms import map_tensors
-from fx_fusion._inductor import lowering
+from fx_fusion._forms.form import map_tensors
 from fx_fusion._library.family import Plan
 from fx_fusion._runtime.shortcut import DriverCall
+from fx_fusion._torch import lowering
 
 _PARAMETERS = ctypes.POINTER(ctypes.POINTER(ctypes.c_int64))
 _LAUNCH_KERNEL = ctypes.CFUNCTYPE(

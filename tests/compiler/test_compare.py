@@ -16,7 +16,8 @@ from torch.autograd.profiler_util import FunctionEvent
 import fx_fusion
 from fx_fusion._compare import timing
 from fx_fusion._compare.clocks import Kernel, gpu_times
-from fx_fusion._compare.compare import compare_backends, inductor
+from fx_fusion._compare.compare import compare_backends
+from fx_fusion._compare.compare import stock_inductor as inductor
 from fx_fusion._compare.comparison import Column, Comparison
 from fx_fusion._compare.snapshot import Snapshot
 

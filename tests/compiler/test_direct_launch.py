@@ -32,7 +32,8 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.utils import run_and_get_code
 
 from fx_fusion import ops
-from fx_fusion._forms import Activation, Columns, codec
+from fx_fusion._forms import codec
+from fx_fusion._fusions.activation.form import Activation, Columns
 from fx_fusion._library.direct import Kernel
 from fx_fusion._library.family import Op
 

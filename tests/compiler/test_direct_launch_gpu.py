@@ -155,5 +155,5 @@ def test_peak_memory_is_no_more_than_through_the_dispatcher(monkeypatch):
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - resident
 
     direct = peak()
-    monkeypatch.setattr("fx_fusion._inductor.lowering._DIRECT_DEVICES", ())
+    monkeypatch.setattr("fx_fusion._torch.lowering._DIRECT_DEVICES", ())
     assert direct <= peak()

@@ -9,8 +9,10 @@ from blocks import assert_close, check
 from direct_on_cpu import directly
 from harness import DEVICES, everywhere, first_call, relative_error, run_compiled
 
-from fx_fusion._inductor import matmuls
-from fx_fusion._library.linear import linear_cat, linear_gelu, linear_sum
+from fx_fusion._fusions.concat.op import linear_cat
+from fx_fusion._fusions.linear_gelu.op import linear_gelu
+from fx_fusion._fusions.linear_sum.op import linear_sum
+from fx_fusion._library import matmuls
 
 
 @pytest.fixture(params=DEVICES)
@@ -97,7 +99,7 @@ def test_a_sum_of_scaled_matmuls(device, count, gelu, monkeypatch):
     alphas = (0.5, 1, -2.0)[:count]
 
     def as_sum(bias, parts, weight):
-        products = [matmuls.Product(x, weight, a) for x, a in zip(parts, alphas, strict=True)]
+        products = [matmuls.Term(x, weight, a) for x, a in zip(parts, alphas, strict=True)]
         return matmuls.Sum(bias, products, gelu)
 
     monkeypatch.setitem(matmuls.SUMS, linear_cat, as_sum)

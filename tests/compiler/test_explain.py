@@ -188,7 +188,7 @@ def test_a_break_between_sites_parts_none():
 
 
 def test_it_says_so_if_the_graphs_cannot_be_joined(monkeypatch):
-    monkeypatch.setattr("fx_fusion._inductor.stitching.Stitcher.finish", lambda self: 1 / 0)
+    monkeypatch.setattr("fx_fusion._torch.stitching.Stitcher.finish", lambda self: 1 / 0)
     with pytest.warns(UserWarning, match="cannot tell which sites .*: division by zero"):
         assert fx_fusion.explain(BrokenBlock(), *block_inputs()).breaks
 

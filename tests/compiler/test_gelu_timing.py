@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fx_fusion
-from fx_fusion._fusions import gelu_timing
+from fx_fusion._fusions.linear_gelu import timing as gelu_timing
 
 
 @pytest.fixture

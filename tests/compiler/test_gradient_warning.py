@@ -7,7 +7,6 @@ import torch
 from blocks import WIDTH, assert_close, modulate
 from harness import everywhere
 from torch import nn
-from torch._dynamo.utils import counters
 
 from fx_fusion._compiler import gradients
 
@@ -58,14 +57,3 @@ def test_it_is_silent_otherwise(why, without_codegen):
         model.shift.requires_grad_(False)
     with torch.set_grad_enabled(why != "no_grad"):
         assert count_warnings(model, x) == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("has_site", "count"), [(True, 1), (False, 0)])
-def test_a_warm_cache_changes_nothing(has_site, count, monkeypatch):
-    model = (Modulated() if has_site else nn.Linear(WIDTH, WIDTH, bias=False)).eval()
-    for hits in (0, 1):
-        counters.clear()
-        monkeypatch.setattr(gradients, "_has_warned", False)
-        assert count_warnings(model) == count
-        assert counters["inductor"]["fxgraph_cache_hit"] == hits

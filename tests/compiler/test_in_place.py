@@ -136,7 +136,7 @@ def test_an_earlier_reader_keeps_the_op_out_of_place(device, model, monkeypatch)
 
     # "No later reader" would not have been enough for a call through the dispatcher.
     torch._dynamo.reset()
-    monkeypatch.setattr("fx_fusion._inductor.lowering._DIRECT_DEVICES", ())
+    monkeypatch.setattr("fx_fusion._torch.lowering._DIRECT_DEVICES", ())
     monkeypatch.setattr(ownership, "_is_alone", lambda *_: True)
     monkeypatch.setattr(_sources, "digest", lambda: "without the rule")
     with pytest.raises(AssertionError, match="not close"):

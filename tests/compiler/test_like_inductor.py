@@ -85,21 +85,6 @@ def test_a_model_that_calls_the_ops_starts_warm(backend):
         assert counters["aot_autograd"]["autograd_cache_hit"] == hits
 
 
-def test_the_compilers_config_can_be_read():
-    compiled = torch.compile(modulate, backend="fx_fusion", mode="max-autotune")
-    config = compiled.get_compiler_config()
-    assert config["max_autotune"] and config["post_grad_custom_pre_pass"]
-    assert torch.compile(modulate, backend="eager").get_compiler_config() is None
-
-
-def test_config_patches_reach_inductor():
-    seen, wrapped = [], torch._TorchCompileWrapper("fx_fusion", None, None, None)
-    patches = {"post_grad_custom_pre_pass": seen.append}
-    compiled = torch.compile(modulate, backend=lambda *a: wrapped(*a, config_patches=patches))
-    assert ops_called(compiled, *modulation())[-1] == "adaln"
-    assert len(seen) == 1
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_results_count_as_aligned_beside_an_unaligned_table(device, monkeypatch):
     def model(q, table):

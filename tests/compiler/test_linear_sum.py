@@ -11,7 +11,7 @@ from harness import DEVICES, everywhere, relative_error, run_compiled
 from rewritten import rewritten
 
 import fx_fusion
-from fx_fusion._library.linear import linear_sum, linear_sum_
+from fx_fusion._fusions.linear_sum.op import linear_sum
 
 WIDTH, RANK = 64, 8
 
@@ -250,7 +250,7 @@ def test_the_op_itself(place, gelu, addend):
         linear_sum, (start, *terms), test_utils=("test_schema", "test_faketensor")
     )
     if addend == want.shape:
-        linear_sum_(start, *terms)
+        torch.ops.fx_fusion.linear_sum_(start, *terms)
         assert_close(start, want)
 
 

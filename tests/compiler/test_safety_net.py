@@ -23,7 +23,7 @@ FAULTS = {
     "rewriting": "fx_fusion._fusions.builder.refresh_views",
     "tidying": "fx_fusion._compiler.rewrite.rejoined",
     "proving": "fx_fusion._compiler.ownership._is_part_of",
-    "lowering": "fx_fusion._inductor.lowering._laid_out",
+    "lowering": "fx_fusion._torch.lowering._laid_out",
 }
 
 

@@ -10,7 +10,7 @@ from blocks import BATCH, HEAD, WIDTH, attend, heads, modulate, norm_rope
 from harness import everywhere
 
 import fx_fusion
-from fx_fusion._inductor import dry_run
+from fx_fusion._torch import dry_run
 from fx_fusion.patterns.algebra.unproved import Unproved
 
 

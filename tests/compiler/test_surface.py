@@ -15,8 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fx_fusion
 from fx_fusion._compiler import devices, passes
-from fx_fusion._inductor import dry_run
 from fx_fusion._runtime import nvrtc
+from fx_fusion._torch import dry_run
 
 PRE, POST = passes.PRE, passes.POST
 

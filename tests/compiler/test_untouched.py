@@ -14,7 +14,7 @@ from unrelated_models import UNRELATED
 from zoo import EXPECTED, ZOO
 
 import fx_fusion
-from fx_fusion._fusions import FUSIONS
+from fx_fusion._fusions.fusion import FUSIONS
 
 ALL_OFF = dict.fromkeys((*(each.flag for each in FUSIONS), "inplace"), False)
 

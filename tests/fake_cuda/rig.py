@@ -99,8 +99,8 @@ def generate(function, *args, backend="fx_fusion", options=None, dynamic=False, 
         raise _Generated
 
     def compile_only(module, inputs):
-        compiler = torch._dynamo.lookup_backend(backend)
-        compiler(module, inputs, config_patches=copy.copy(options or {}))
+        name = "config_patches" if backend == "inductor" else "options"
+        torch._dynamo.lookup_backend(backend)(module, inputs, **{name: copy.copy(options or {})})
         return stop
 
     torch._dynamo.reset()

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fx_fusion._library.family import OPS
-from fx_fusion._torch import reinterpret
+from fx_fusion._torch.tensors import reinterpret
 
 
 @dataclass

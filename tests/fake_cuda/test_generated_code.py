@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks import blocks, uses
 from benchmarks.case import Settings
-from fx_fusion._compiler import attention_gradients
 from fx_fusion._compiler.ownership import Ownership
+from fx_fusion._torch import attention
 
 pytestmark = needs_a_cuda_build
 
@@ -134,7 +134,7 @@ def gradients_of_attention(how):
         joined = torch.cat([attend(x).transpose(1, 2).flatten(2), x.sin()], 2)
         return joined if how == "returned" else joined @ weight
 
-    with mock.patch.object(attention_gradients, "_IS_FAULTY", True):
+    with mock.patch.object(attention, "_IS_FAULTY", True):
         _, backward = generate(model, *tensors((2, 136, 128), (256, 128), learned=2))
     steps, found = steps_of(backward), []
     for at, step in enumerate(steps):

@@ -22,10 +22,10 @@ from program import Mode, Program
 from shrink import shrink
 from worker import Worker
 
+from fx_fusion._autograd import requests
 from fx_fusion._compiler import inplace, pipeline
 from fx_fusion._compiler.ownership import Ownership
 from fx_fusion._compiler.passes import FusePass
-from fx_fusion._library.backward import requests
 
 on_the_cpu = functools.partial(compare, device="cpu")
 

@@ -8,35 +8,29 @@ from cases_norm_rope import EPS
 from float64_formulas import cat, exact
 from torch import bfloat16, float16, float32, float64
 
-from fx_fusion._forms import (
-    ActivationBackward,
+from fx_fusion._forms import codec
+from fx_fusion._forms.common import Choice, Norm
+from fx_fusion._forms.form import Role, map_tensors, tensors_of
+from fx_fusion._forms.gradient import Gradient, NormBackward, Runs, SumRuns, gradients_of
+from fx_fusion._fusions.adaln.form import (
     AdaLN,
     AdaLNBackward,
     Addend,
     BranchBackward,
-    Choice,
-    ColumnsBackward,
-    Gradient,
+    Modulation,
+    ModulationBackward,
+    Residual,
+    Rows,
+    RowsBackward,
+)
+from fx_fusion._fusions.linear_gelu.form import ActivationBackward, ColumnsBackward
+from fx_fusion._fusions.norm_rope.form import (
     Heads,
     HeadsBackward,
     Joined,
-    Modulation,
-    ModulationBackward,
-    Norm,
-    NormBackward,
     NormRope,
     NormRopeBackward,
-    Residual,
-    Role,
     Rotation,
-    Rows,
-    RowsBackward,
-    Runs,
-    SumRuns,
-    codec,
-    gradients_of,
-    map_tensors,
-    tensors_of,
 )
 
 ALL_BUT_TABLES = (Role.INPUT, Role.STREAM, Role.TERM)

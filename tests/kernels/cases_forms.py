@@ -8,21 +8,10 @@ from cases_norm_rope import EPS, non_finite
 from float64_formulas import cat, exact, normalised, rotated
 from torch import bfloat16, float16, float32, float64
 
-from fx_fusion._forms import (
-    AdaLN,
-    Addend,
-    Choice,
-    Coefficient,
-    Heads,
-    Joined,
-    Modulation,
-    Norm,
-    NormRope,
-    Residual,
-    Rotation,
-    Rows,
-    codec,
-)
+from fx_fusion._forms import codec
+from fx_fusion._forms.common import Choice, Coefficient, Norm
+from fx_fusion._fusions.adaln.form import AdaLN, Addend, Modulation, Residual, Rows
+from fx_fusion._fusions.norm_rope.form import Heads, Joined, NormRope, Rotation
 
 
 def value_of(coefficient, absent):

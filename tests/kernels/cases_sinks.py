@@ -17,18 +17,10 @@ from torch import float8_e4m3fn as e4m3
 from torch import float8_e5m2 as e5m2
 
 from fx_fusion import ops
-from fx_fusion._forms import (
-    Activation,
-    AdaLN,
-    Addend,
-    Columns,
-    Modulation,
-    Norm,
-    Residual,
-    Rows,
-    Source,
-    codec,
-)
+from fx_fusion._forms import codec
+from fx_fusion._forms.common import Norm, Source
+from fx_fusion._fusions.activation.form import Activation, Columns
+from fx_fusion._fusions.adaln.form import AdaLN, Addend, Modulation, Residual, Rows
 
 CASES = {}
 

@@ -11,7 +11,7 @@ from torch import bfloat16, float32, int8
 from torch import float8_e4m3fn as e4m3
 from torch import float8_e5m2 as e5m2
 
-from fx_fusion._forms import SATURATING_DTYPES, Codes, Operation, Scale, Sink
+from fx_fusion._forms.sink import SATURATING_DTYPES, Codes, Operation, Scale, Sink
 
 
 @dataclass

@@ -26,7 +26,7 @@ def ninja(folder, lines):
 def one_unit(launches, headers):
     """The launches' sources as one translation unit, with kernel `i` as `unit_i::kernel_i`."""
     # Once included out here, a header's `#pragma once` keeps it out of the namespaces.
-    lines = [f'#include "{header.name}"' for header in sorted(headers.glob("*.cuh"))]
+    lines = [f'#include "{x.relative_to(headers)}"' for x in sorted(headers.rglob("*.cuh"))]
     for index, launch in enumerate(launches):
         lines += [f"#define {launch.name} kernel_{index}", f"namespace unit_{index} {{"]
         lines += [launch.source, "}", f"#undef {launch.name}"]

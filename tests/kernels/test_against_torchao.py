@@ -8,7 +8,9 @@ import torch
 from harness import DEVICES
 
 from fx_fusion import ops
-from fx_fusion._forms import Activation, Columns, Operation, codec
+from fx_fusion._forms import codec
+from fx_fusion._forms.sink import Operation
+from fx_fusion._fusions.activation.form import Activation, Columns
 
 ao = pytest.importorskip("torchao.quantization")
 

@@ -1,12 +1,16 @@
 """The string that stands for a form in an op's arguments."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from fx_fusion import _forms as f
 from fx_fusion._forms import codec
 from fx_fusion._forms.codec import Name
+from fx_fusion._forms.form import STORED as FORMS
+from fx_fusion._forms.sink import Stored
 
+f = SimpleNamespace(**FORMS)
 x, y, w, m, c, s = map(Name, "xywmcs")
 BIAS, RMS = f.Coefficient((c,)), f.Norm("rms", 0.0)
 FIRST, THIRD = f.Gradient(0, torch.bfloat16), f.Gradient(2, torch.float32)
@@ -167,13 +171,13 @@ def test_stored_values_come_before_codes_and_scales():
     sinks = f.Sink(f.Codes(torch.int8), scales), f.Sink(None, scales[:1], keep=True), None
     form = f.AdaLN((), (torch.bfloat16,) * 3, torch.float32, sinks)
     assert form.outputs == [
-        f.Stored("sum", torch.float32),
-        f.Stored("value", torch.bfloat16, value=1),
-        f.Stored("value", torch.bfloat16, value=2),
-        f.Stored("codes", torch.int8, value=0),
-        f.Stored("scale", torch.float32, value=0, scale=0),
-        f.Stored("scale", torch.float16, value=0, scale=1),
-        f.Stored("scale", torch.float32, value=1, scale=0),
+        Stored("sum", torch.float32),
+        Stored("value", torch.bfloat16, value=1),
+        Stored("value", torch.bfloat16, value=2),
+        Stored("codes", torch.int8, value=0),
+        Stored("scale", torch.float32, value=0, scale=0),
+        Stored("scale", torch.float16, value=0, scale=1),
+        Stored("scale", torch.float32, value=1, scale=0),
     ]
 
 

@@ -15,7 +15,9 @@ from torch import float8_e4m3fn as e4m3
 from torch import float8_e5m2 as e5m2
 from torch.nn import functional as F
 
-from fx_fusion._forms import SATURATING_DTYPES, Activation, Codes, Columns, Sink, codec, range_of
+from fx_fusion._forms import codec
+from fx_fusion._forms.sink import SATURATING_DTYPES, Codes, Sink, range_of
+from fx_fusion._fusions.activation.form import Activation, Columns
 
 PLACES = [
     "reference",

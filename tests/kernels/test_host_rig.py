@@ -33,7 +33,7 @@ BUGS = {
 @pytest.mark.parametrize(("right", "wrong", "symptom"), BUGS.values(), ids=BUGS)
 def test_planted_bug_is_caught(tmp_path, right, wrong, symptom):
     headers = shutil.copytree(INCLUDE_DIR, tmp_path / "csrc")
-    planted = [header for header in headers.glob("*.cuh") if right in header.read_text()]
+    planted = [header for header in headers.rglob("*.cuh") if right in header.read_text()]
     assert planted, f"csrc/ no longer holds {right!r}: plant this bug in another way"
     for header in planted:
         header.write_text(header.read_text().replace(right, wrong))

@@ -6,29 +6,26 @@ import torch
 from cases_forms import modulation, of, turn
 from torch import bfloat16, float32
 
-from fx_fusion._forms import (
-    Activation,
-    ActivationBackward,
+from fx_fusion._forms import codec
+from fx_fusion._forms.common import Norm
+from fx_fusion._forms.gradient import Gradient, NormBackward, Runs, SumRuns
+from fx_fusion._fusions.activation.form import Activation, Columns
+from fx_fusion._fusions.adaln.form import (
     AdaLN,
     AdaLNBackward,
     BranchBackward,
-    Columns,
-    ColumnsBackward,
-    Gradient,
-    Heads,
-    HeadsBackward,
-    Joined,
     ModulationBackward,
-    Norm,
-    NormBackward,
-    NormRope,
-    NormRopeBackward,
     Residual,
     Rows,
     RowsBackward,
-    Runs,
-    SumRuns,
-    codec,
+)
+from fx_fusion._fusions.linear_gelu.form import ActivationBackward, ColumnsBackward
+from fx_fusion._fusions.norm_rope.form import (
+    Heads,
+    HeadsBackward,
+    Joined,
+    NormRope,
+    NormRopeBackward,
 )
 
 

@@ -12,7 +12,8 @@ import torch
 from launches import launches_of
 from workspace import Workspace
 
-from fx_fusion._forms import AdaLN, Columns
+from fx_fusion._fusions.activation.form import Columns
+from fx_fusion._fusions.adaln.form import AdaLN
 
 
 def dequantised(space, tokens):

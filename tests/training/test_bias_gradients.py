@@ -7,7 +7,7 @@ from blocks import BATCH, HEAD, TOKENS, WIDTH, heads, modulate, norm_rope, table
 from harness import relative_error
 from trained import Graphs, check, check_token_counts, step
 
-from fx_fusion._forms import gradients_of
+from fx_fusion._forms.gradient import gradients_of
 
 
 def gated(x, weight, bias, gate, scale, shift):

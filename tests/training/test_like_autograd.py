@@ -6,7 +6,18 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import BATCH, TOKENS, WIDTH, assert_close, heads, modulate, norm_rope, rms_norm, tables
+from blocks import (
+    BATCH,
+    HEAD,
+    TOKENS,
+    WIDTH,
+    assert_close,
+    heads,
+    modulate,
+    norm_rope,
+    rms_norm,
+    tables,
+)
 from harness import DEVICES, everywhere, relative_error
 from trained import Graphs, check, step
 
@@ -173,6 +184,34 @@ def test_the_caller_may_write_what_eager_does_not_save(written, device):
 
     x, *rest = learned(STREAM, STREAM, ROW, ROW, device=device)
     assert_close(gradients(torch.compile(model, backend="fx_fusion")), gradients(model))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("spelling", ["whole", "chunk", "sum"])
+def test_the_caller_may_write_a_scale_that_eager_does_not_save(spelling, device):
+    def model(x, given, table):
+        scale = {"whole": given, "chunk": given.chunk(2, 1)[-1], "sum": table + given}[spelling]
+        return modulate(x, scale, 0)
+
+    def gradients(run):
+        given = scale * 2
+        out = run(x, given, torch.nn.Parameter(table))
+        given.zero_()
+        return torch.autograd.grad(out.square().sum(), (x, scale))
+
+    rows = (BATCH, 2 if spelling == "chunk" else 1, WIDTH)
+    x, scale, table = learned(STREAM, rows, ROW, device=device)
+    assert_close(gradients(torch.compile(model, backend="fx_fusion")), gradients(model))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_write_to_an_input_that_is_saved_as_a_view_is_an_error(device):
+    x, weight = learned(STREAM, (HEAD,), device=device)
+    given, (cos, sin) = x * 2, tables(device)
+    out = torch.compile(lambda q: norm_rope(heads(q), cos, sin, weight), backend="fx_fusion")(given)
+    given.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
 
 
 def test_a_base_that_a_norm_has_saved_is_read_in_place_of_the_sum():

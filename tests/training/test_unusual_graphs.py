@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trained import Graphs, check, step
 
 import fx_fusion
-from fx_fusion._inductor import probing
+from fx_fusion._autograd import probing
 
 
 def learned(tokens=TOKENS, device="cpu"):
@@ -144,3 +144,13 @@ def test_a_probe_that_fails_leaves_no_mode_on(monkeypatch):
         got = torch.compile(model, backend="fx_fusion")(*args)
     assert_close(got[1], model(*args)[1])
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_nodes_that_inductor_made_before_autograd_cost_no_other_site():
+    """It moves the tanh in front of the concatenation, and leaves both without an example."""
+
+    def model(x, scale):
+        joined = torch.cat([x, x * 2], 1).tanh()
+        return modulate(x, scale, 0), modulate(joined, scale, 0)
+
+    assert "adaln_backward" in check(model, *learned()).kernels

@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 from trained import Graphs, step
 
 import fx_fusion
-from fx_fusion._fusions.adaln import AdaLNFusion
+from fx_fusion._fusions.adaln.fusion import AdaLNFusion
 
 KERNELS = ["adaln_backward", "norm_rope_backward", "adaln_backward"]
 
@@ -92,7 +92,7 @@ def test_weights_that_are_attributes_of_the_graph():
 
 
 def test_inference_is_not_probed(monkeypatch):
-    monkeypatch.setattr("fx_fusion._inductor.probing.trace", pytest.fail)
+    monkeypatch.setattr("fx_fusion._autograd.probing.trace", pytest.fail)
     (x, *_), table, graphs = block_inputs(), torch.nn.Parameter(torch.randn(2, WIDTH)), Graphs()
     with torch.no_grad():
         torch.compile(lambda: modulate(x, *table), backend=graphs)()

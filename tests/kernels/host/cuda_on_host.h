@@ -1,7 +1,7 @@
 // What csrc/ takes from CUDA, for a host compiler. For tests only: this is no CPU back end.
 #pragma once
 
-#include "ptx.cuh"
+#include "core/ptx.cuh"
 
 #define __global__
 #define __device__

@@ -1,0 +1,32 @@
+// QK norm and RoPE of [batch, tokens, heads, channels]. Out may be X itself.
+#pragma once
+
+#include "bodies/norm.cuh"
+#include "bodies/rotation.cuh"
+#include "core/grid.cuh"
+
+namespace fx_fusion {
+
+template <class Tile, class X, class Out, class Norm, class Rotation, bool kRotateFirst>
+struct NormRope {
+  static __device__ __forceinline__ void run(const i64* words, u32 block) {
+    // Finding the tile first saves a short launch some time, but takes registers that a norm needs.
+    if constexpr (kPresent<Norm>) Tile::take_turn();
+    Tile tile(words, block);
+    if constexpr (!kPresent<Norm>) Tile::take_turn();
+    const auto x = tile.template fetch<X>();
+    if constexpr (kPresent<Rotation>) {
+      const Rotation rotation(tile);
+      tile.assign(x);
+      if constexpr (kRotateFirst) rotation.apply(tile);
+      if constexpr (kPresent<Norm>) Norm::apply(tile);
+      if constexpr (!kRotateFirst) rotation.apply(tile);
+    } else {
+      tile.assign(x);
+      if constexpr (kPresent<Norm>) Norm::apply(tile);
+    }
+    tile.template store<Out>();
+  }
+};
+
+}  // namespace fx_fusion

@@ -1,0 +1,1 @@
+"""Training: sites are found before autograd runs, and their ops have gradients."""

@@ -1,0 +1,1 @@
+"""Activations and gates in front of a quantiser."""

@@ -1,0 +1,1 @@
+"""AdaLN, and the residual sum in front of it."""

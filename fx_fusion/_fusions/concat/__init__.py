@@ -1,0 +1,1 @@
+"""Matmuls that write or read the parts of a concatenation."""

@@ -1,0 +1,1 @@
+"""A GELU as the epilogue of its matmul, and its backward."""

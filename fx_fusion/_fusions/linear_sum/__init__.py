@@ -1,0 +1,1 @@
+"""Adapters that accumulate in their base layer's matmul."""

@@ -1,0 +1,1 @@
+"""What autograd leaves beside a kernel, taken into that kernel's ends."""

@@ -1,0 +1,1 @@
+"""QK norm and RoPE."""

@@ -1,0 +1,1 @@
+"""Concatenations that only move data."""

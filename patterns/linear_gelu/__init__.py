@@ -1,0 +1,1 @@
+"""A linear layer's GELU, and its backward."""

@@ -1,0 +1,1 @@
+"""The casts and sums beside a kernel's call."""

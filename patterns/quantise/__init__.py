@@ -1,1 +1,0 @@
-"""Quantisers, and the activations in front of them."""
