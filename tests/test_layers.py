@@ -11,7 +11,7 @@ from fx_fusion._forms.form import STORED
 
 PACKAGE = Path(fx_fusion.__file__).parent
 
-# What each layer may import, besides itself. A fusion's folder and its finder may import each other.
+# What each layer may import, besides itself. A fusion and its finder count as one.
 _BASE = ["_sources", "_torch", "_forms", "_ends.functions"]
 _PATTERNS = [f"patterns.{x}" for x in ("graph", "algebra", "sites", "norm", "linear", "ends")]
 _OPS = [*_BASE, "_runtime", "_library", "_ends"]

@@ -11,6 +11,8 @@ from fx_fusion.patterns.ends.calls import calls_in
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 
+_SMALL = 2**16  # values, whose copy takes no longer than its launch
+
 
 def save_views_safely(graph: Graph) -> None:
     _copy_small_inputs(graph)
@@ -35,7 +37,7 @@ def _copy_small_inputs(graph: Graph) -> None:
     """
     build, copies = Builder(graph), set[Node]()
     for form in (x.form for x in calls_in(graph).values() if isinstance(x.form, Backward)):
-        room = example_size(nodes.numel(next(tensors_of(form, Role.INPUT)).node)) // 2
+        room = max(_SMALL, example_size(nodes.numel(next(tensors_of(form, Role.INPUT)).node)) // 2)
         terms = _with_bases({term.node for term in tensors_of(form, Role.TERM)})
         inputs = (x for x in terms if x.op == "placeholder" and len(nodes.shape(x)) > 1)
         copies.update(x for x in inputs if example_size(nodes.numel(x)) <= room)

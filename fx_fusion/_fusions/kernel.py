@@ -80,7 +80,7 @@ class EndsFusion(Fusion[Any]):
         (site,) = sites
         form = map_tensors(site.form, lambda view, _: build.tensor(view))
         totals = [each for each in site.outputs if nodes.op(each.node) is aten.sum]
-        if totals and form.run == 1:
+        if totals and form.run == 1:  # a call that has sums already keeps its longer runs
             gradients = [nodes.value(next(tensors_of(x, Role.INPUT))) for x in form.pieces]
             form = replace(form, run=length_for(gradients, form.token_dim))
         results = launch(form, build)

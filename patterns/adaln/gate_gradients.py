@@ -11,7 +11,6 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fx_fusion._forms.common import Coefficient
 from fx_fusion._forms.form import Role, tensors_of
@@ -20,7 +19,7 @@ from fx_fusion._fusions.adaln.form import AdaLNBackward, BranchBackward, RowsBac
 from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.ends.calls import calls_in
-from fx_fusion.patterns.ends.sums import are_stored_anyway
+from fx_fusion.patterns.ends.sums import are_stored_anyway, may_be_empty
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.sites.scan import Scan
@@ -47,8 +46,7 @@ def _sites_at(total: Node, kinds: Container[Any]) -> Iterator[_Site]:
     if not (factors := _factors(product)) or _kind(product) not in kinds:
         return
     shape = nodes.shape(product)
-    may_be_empty = 0 in shape or free_unbacked_symbols(nodes.value(product))
-    if len(shape) != 3 or may_be_empty or nodes.sole_reader(product) is not total:
+    if len(shape) != 3 or may_be_empty(product) or nodes.sole_reader(product) is not total:
         return
     row = (shape[0], 1, shape[2])
     is_over_tokens = (nodes.shape(total), _kind(total)) == (row, _kind(product))

@@ -24,22 +24,28 @@ def find_sums_again(scan: Scan) -> Iterator[Site[Any]]:
     backward = {x for x, call in calls.items() if isinstance(call.form, Backward)}
     forward = {x: call for x, call in calls.items() if isinstance(call.form, AdaLN)}
     for call in forward.values():
-        if (total := call.results.get(0)) and _is_two_parts(call.form, total):
-            ends, piece = _ends(total), call.form.pieces[0]
-            later = [x for x in ends if x.op != "output" and x not in backward]
-            own = [x for x in total.users if later == ([x] if not _passes_on(x) else _ends(x))]
-            if len(later) == 1 and later[0] in forward:
-                is_added = _continue_from(piece, total, forward[later[0]])
-            elif is_added := bool(own) and len(later) == 1 and nodes.is_elementwise(later[0]):
-                # A view that is saved too must stay one of the sum, or Inductor would store it.
-                is_dense = is_row_major(piece.x.node) and is_row_major(total)
-                output = Output(total, 0, (), is_dense, tuple(own))
-                yield Site(
-                    replace(piece, modulations=()), (output,), (Subject.of("sum_again", total),)
-                )
+        total = call.results.get(0)
+        ends = _ends(total) if total and _is_two_parts(call.form, total) else []
+        later = [x for x in ends if x.op != "output" and x not in backward]
+        if total and len(later) == 1:
+            piece, reader = call.form.pieces[0], later[0]
+            if reader in forward:
+                is_added = _continue_from(piece, total, forward[reader])
+            else:
+                sites = _added_for(piece, total, reader)
+                is_added = bool(sites)
+                yield from sites
             if is_added and ends == later and len(call.results) > 1:
                 call.drop_first_result(replace(call.form, residual_dtype=None))
         yield from call.sites()
+
+
+def _added_for(piece: Rows[View], total: Node, reader: Node) -> list[Site[Rows[View]]]:
+    """A view that the backward saves too must stay one of `total`, or Inductor would store it."""
+    own = [x for x in total.users if x is reader or (_passes_on(x) and _ends(x) == [reader])]
+    output = Output(total, 0, (), is_row_major(piece.x.node) and is_row_major(total), tuple(own))
+    site = Site(replace(piece, modulations=()), (output,), (Subject.of("sum_again", total),))
+    return [site] if own and nodes.is_elementwise(reader) else []
 
 
 def _is_two_parts(form: AdaLN[View], total: Node) -> bool:

@@ -108,7 +108,8 @@ def is_viewable(element: Element) -> bool:
         view(element, [axis for axis, _ in element.index.terms])
     except Unproved:
         return False
-    return not (tensor.is_conj() or tensor.is_neg())
+    # The fake conjugate of a Python number does not say that it is one.
+    return not (tensor.is_conj() or tensor.is_neg() or nodes.op(element.node) is aten._conj)
 
 
 def memory_step(element: Element, axis: Axis) -> Size | None:

@@ -42,16 +42,7 @@ class JoinedRows(Form, Generic[T], stored=False):
     matmuls: tuple[T, ...]
 
 
-@dataclass(frozen=True)
-class LinearOfParts(Form, Generic[T], stored=False):
-    """`cat(parts, 1) @ weight + bias`."""
-
-    bias: T | None
-    parts: tuple[T, ...]
-    weight: T
-
-
-Concat = JoinedRows[View] | LinearOfParts[View] | Linear[View] | Product[View]
+Concat = JoinedRows[View] | Linear[View] | Product[View]
 _Found = Site[Concat] | Declined
 
 
@@ -83,7 +74,7 @@ def _layers_after(cat: Node) -> list[_Found]:
     ]
 
 
-def _of_parts(layer: Node, cat: Node) -> Concat | None:
+def _of_parts(layer: Node, cat: Node) -> Linear[View] | None:
     """The layer, if it reads the rows of `cat` once, with the parts in their place."""
 
     def is_cat(view: View) -> bool:
@@ -103,10 +94,8 @@ def _of_parts(layer: Node, cat: Node) -> Concat | None:
             whole.weight.node, ((aten.slice.Tensor, rows),), (width, whole.weight.shape[1])
         )
         parts.append(Product(x, weight, whole.alpha))
-    if not is_a_sum(layer):
-        return LinearOfParts(linear.addend, tuple(each.x for each in parts), whole.weight)
-    # Each partial sum is rounded, so the narrowest part, whose sum is the smallest, goes first.
-    parts.sort(key=lambda each: example_size(each.x.shape[1]) or 0)
+    if is_a_sum(layer):  # each partial sum is rounded, so the narrowest part goes first
+        parts.sort(key=lambda each: example_size(each.x.shape[1]))
     return linear.with_products([p for p in linear.products if p is not whole] + parts)
 
 

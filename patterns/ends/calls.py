@@ -23,11 +23,16 @@ class Call:
         self._subjects: list[Subject] = []
 
     def absorb(self, kind: str, form: Any, *outputs: Output) -> None:
-        """Goes on with `form`, which also computes `outputs`. With None, it changes nothing."""
+        """Goes on with `form`, which also computes `outputs`. With None, it changes nothing.
+
+        If a result gets another value or dtype, the caller has seen that no reader of it minds.
+        """
         if form is not None:
             self.form = form
-            self._outputs = {each.node: each for each in outputs} | self._outputs
-            self._subjects.append(Subject.of(kind, next(iter(self._outputs))))
+            self._outputs |= {each.node: each for each in outputs}
+            self._subjects.append(
+                Subject.of(kind, outputs[0].node if outputs else min(self._outputs))
+            )
 
     def drop_first_result(self, form: Any) -> None:
         self.form, outputs = form, self._outputs.values()
@@ -38,7 +43,8 @@ class Call:
     def sites(self) -> Iterator[Site[Any]]:
         """One, if anything has changed."""
         if self._subjects or len(self._outputs) < len(self.results):
-            outputs, core = tuple(self._outputs.values()), frozenset({self.node})
+            # The last one lends the new call its source line, and is to be a result of the old.
+            outputs, core = tuple(reversed(self._outputs.values())), frozenset({self.node})
             yield Site(self.form, outputs, tuple(self._subjects), core)
 
 

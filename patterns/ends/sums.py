@@ -3,6 +3,7 @@
 import operator
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fx_fusion._forms.form import ACTIVATION_DTYPES
 from fx_fusion._torch.graphs import argument
@@ -13,12 +14,19 @@ from fx_fusion.patterns.graph.sizes import Size, product
 
 def sum_of_rows(x: Node, token_dim: int) -> Node | None:
     """The node that sums `x` over its tokens, and over all dimensions in front of them."""
+    if may_be_empty(x):
+        return None
     columns = product(nodes.shape(x)[token_dim + 1 :])
     for reader in nodes.consumers(x, lambda node: op(node) in nodes.RESHAPES):
         is_sum = reader.target is aten.sum.dim_IntList and nodes.dtype(reader) in ACTIVATION_DTYPES
         if is_sum and _columns_left_by(reader) == columns:
             return reader
     return None
+
+
+def may_be_empty(x: Node) -> bool:
+    """Then a kernel would have no run to sum."""
+    return 0 in nodes.shape(x) or bool(free_unbacked_symbols(nodes.value(x)))
 
 
 def are_stored_anyway(result: Node, *inputs: Node) -> bool:

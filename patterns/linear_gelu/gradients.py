@@ -10,14 +10,13 @@ Before                                  After
 from collections.abc import Iterator
 
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fx_fusion._forms.form import ACTIVATION_DTYPES
 from fx_fusion._forms.gradient import Gradient
 from fx_fusion._fusions.linear_gelu.form import ActivationBackward, ColumnsBackward
 from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.unproved import trying
-from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.algebra.views import View, is_row_major
 from fx_fusion.patterns.ends.slopes import slope_at
 from fx_fusion.patterns.ends.sums import are_stored_anyway, sum_of_rows
 from fx_fusion.patterns.graph import nodes
@@ -52,7 +51,6 @@ def find_gelu_gradients(scan: Scan) -> Iterator[Site[ActivationBackward[View]]]:
 def _fits(result: Node) -> bool:
     if not nodes.is_real(result) or nodes.dtype(result) not in ACTIVATION_DTYPES:
         return False
-    shape, value = nodes.shape(result), nodes.value(result)
-    if len(shape) not in (2, 3) or 0 in shape or free_unbacked_symbols(value):
-        return False
-    return isinstance(shape[-1], int) and shape[-1] % _VECTOR == 0 and value.is_contiguous()
+    shape = nodes.shape(result)
+    is_rows = len(shape) in (2, 3) and isinstance(shape[-1], int) and shape[-1] % _VECTOR == 0
+    return is_rows and is_row_major(result)

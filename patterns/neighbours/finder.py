@@ -37,7 +37,7 @@ def find_sources(scan: Scan) -> Iterator[Site[Any]]:
     for call in calls_in(scan.graph).values():
         if isinstance(call.form, Backward):
             for number in call.form.streams.keys() & call.results.keys():
-                _absorb_addend(call, number)
+                _absorb_addend(call, number, scan.claimed)
             if (form := map_tensors(call.form, _before_round_trip)) != call.form:
                 call.absorb("cast", form)
             yield from call.sites()
@@ -83,7 +83,8 @@ def find_totals(scan: Scan) -> Iterator[Site[SumRuns[View]]]:
             yield Site(SumRuns(tuple(pieces)), tuple(outputs), tuple(subjects))
 
 
-def _absorb_addend(call: Call, number: int) -> None:
+def _absorb_addend(call: Call, number: int, absorbed: set[Node]) -> None:
+    """The addend must be in memory anyway, as a sum is that an earlier kernel has `absorbed`."""
     own = call.results[number]
     add = nodes.sole_reader(own)
     if not (add and add.target is aten.add.Tensor and argument(add, "alpha") == 1):
@@ -91,9 +92,10 @@ def _absorb_addend(call: Call, number: int) -> None:
     other = next((each for each in add.all_input_nodes if each is not own), None)
     if other and _is_like(other, own) and nodes.strides(add) == nodes.strides(own):
         *_, stored = nodes.origins(other, {*nodes.RESHAPES, aten.slice})
-        if stored < call.node and not nodes.is_elementwise(stored):
-            form = call.form.with_addend(number, View.whole(other))
+        is_ready = stored < call.node and (stored in absorbed or not nodes.is_elementwise(stored))
+        if is_ready and (form := call.form.with_addend(number, View.whole(other))):
             call.absorb("gradient_sum", form, Output(add, number, (), True))
+            absorbed.add(add)
 
 
 def _before_round_trip(x: View, field: Field) -> View:

@@ -7,6 +7,7 @@ from blocks import BATCH, HEAD, TOKENS, WIDTH, heads, modulate, norm_rope, table
 from harness import relative_error
 from trained import Graphs, check, check_token_counts, step
 
+from fx_fusion import ops
 from fx_fusion._forms.gradient import gradients_of
 
 
@@ -57,6 +58,13 @@ def test_any_other_sum_is_left(shape):
     graphs = check(model, *gated_arguments(bias=shape))
     assert graphs.kernels == ["adaln_backward"]
     assert not absorbed(graphs)
+
+
+def test_no_tokens():
+    def model(x, weight, bias, gate, scale, shift):
+        return ops.adaln(F.linear(x, weight, bias), scale, shift, residual=x, gate=gate)
+
+    assert not absorbed(check(model, *gated_arguments(tokens=0)))
 
 
 def test_one_graph_serves_every_token_count():

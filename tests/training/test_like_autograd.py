@@ -190,7 +190,7 @@ def test_the_caller_may_write_what_eager_does_not_save(written, device):
 @pytest.mark.parametrize("spelling", ["whole", "chunk", "sum"])
 def test_the_caller_may_write_a_scale_that_eager_does_not_save(spelling, device):
     def model(x, given, table):
-        scale = {"whole": given, "chunk": given.chunk(2, 1)[-1], "sum": table + given}[spelling]
+        scale = {"whole": given, "chunk": given.chunk(6, 1)[-1], "sum": table + given}[spelling]
         return modulate(x, scale, 0)
 
     def gradients(run):
@@ -199,7 +199,7 @@ def test_the_caller_may_write_a_scale_that_eager_does_not_save(spelling, device)
         given.zero_()
         return torch.autograd.grad(out.square().sum(), (x, scale))
 
-    rows = (BATCH, 2 if spelling == "chunk" else 1, WIDTH)
+    rows = (BATCH, 6 if spelling == "chunk" else 1, WIDTH)
     x, scale, table = learned(STREAM, rows, ROW, device=device)
     assert_close(gradients(torch.compile(model, backend="fx_fusion")), gradients(model))
 

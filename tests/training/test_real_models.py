@@ -108,7 +108,7 @@ def test_on_narrow_rows_eagers_error_is_the_limit(record_property):
 @pytest.mark.usefixtures("sound_attention")
 @pytest.mark.parametrize("name", ["flux", "wan", "wide_wan"])
 def test_adapters_as_large_as_their_layers_are_as_accurate_as_in_eager(name, record_property):
-    """Such a term is rounded before the layer's is added to it; see Training in docs/limits.md."""
+    """Such a term is rounded before the layer's is added to it; see Limits in docs/training.md."""
     ours, stock, eager = gradient_errors(*build(name, torch.bfloat16, adapters=True, device="cuda"))
     record_property("error_ratio", (ours / stock).max().item())
     record_property("against_eager", worst := (ours / eager).max().item())

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from trained import Graphs, check, step
 
+from fx_fusion import ops
+
 GATES = {
     "plain": lambda gate, other: gate,
     "sum": lambda gate, other: 1 + gate + other,
@@ -74,6 +76,16 @@ def test_a_float32_sum_is_read_as_stored():
 def test_the_streams_gradient_is_added_in_the_first_sites_kernel():
     graphs = check(stream, *arguments(torch.float32))
     assert all(form.pieces[0].passed for form in graphs.forms("adaln_backward"))
+
+
+def test_each_site_of_a_chain_adds_the_streams_gradient():
+    def chain(x, scale, shift, gate, weight):
+        for _ in range(4):
+            x = x + ops.adaln(x, scale, shift) @ weight
+        return x
+
+    graphs = check(chain, *arguments(torch.float32))
+    assert [bool(form.pieces[0].passed) for form in graphs.forms("adaln_backward")] == [True] * 4
 
 
 def test_a_gradient_between_kernels_is_rounded_at_every_other_site():

@@ -154,3 +154,12 @@ def test_nodes_that_inductor_made_before_autograd_cost_no_other_site():
         return modulate(x, scale, 0), modulate(joined, scale, 0)
 
     assert "adaln_backward" in check(model, *learned()).kernels
+
+
+def test_a_product_with_a_complex_number():
+    def model(x):
+        return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * 1j).flatten(-2)
+
+    args = [torch.randn(BATCH, TOKENS, HEADS, HEAD, requires_grad=True)]
+    with everywhere():
+        assert_close(step(torch.compile(model, backend="fx_fusion"), args), step(model, args))

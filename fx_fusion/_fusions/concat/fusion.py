@@ -11,11 +11,12 @@ from fx_fusion._fusions.concat.op import joined_rows, linear_cat
 from fx_fusion._fusions.fusion import Fusion, Phase, register
 from fx_fusion._fusions.matmuls import emit_sum
 from fx_fusion._torch import lowering
-from fx_fusion.patterns.concat.finder import Concat, JoinedRows, find_concat
+from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.concat.finder import Concat, find_concat
 from fx_fusion.patterns.concat.sliced import find_sliced_matmuls
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
-from fx_fusion.patterns.linear import Linear, Product
+from fx_fusion.patterns.linear import Linear, Product, is_a_sum
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Site
 
@@ -26,8 +27,7 @@ class ConcatFusion(Fusion[Concat]):
         return [*find_concat(scan), *find_sliced_matmuls(scan)]
 
     def why_not(self, site: Site[Concat]) -> str | None:
-        is_a_sum = not isinstance(site.form, JoinedRows | Product)
-        if is_a_sum and nodes.dtype(site.replaced[0]) == torch.float16:
+        if isinstance(site.form, Linear) and nodes.dtype(site.replaced[0]) == torch.float16:
             return "in float16, a partial sum could overflow where the whole does not"
         return None
 
@@ -37,12 +37,10 @@ class ConcatFusion(Fusion[Concat]):
     def emit(self, sites: Sequence[Site[Concat]], build: Builder) -> list[Node]:
         (site,) = sites
         if isinstance(site.form, Linear):
-            return [emit_sum(site.replaced[0].target, site.form, build)]
+            return [_layer_of_parts(site.form, site.replaced[0], build)]
         form = map_tensors(site.form, lambda view, _: build.tensor(view))
         if isinstance(form, Product):
             return [build.call(aten.mm.default, form.x, form.weight)]
-        if not isinstance(form, JoinedRows):
-            return [build.call(linear_cat, form.bias, form.parts, form.weight)]
         # Inductor leaves open by itself only where these two write.
         if all(nodes.op(each) in (aten.mm, aten.addmm) for each in form.matmuls):
             return [build.call(aten.cat.default, form.matmuls)]
@@ -50,3 +48,11 @@ class ConcatFusion(Fusion[Concat]):
             call := build.call(joined_rows, form.matmuls), lowering.as_concatenation
         )
         return [call]
+
+
+def _layer_of_parts(form: Linear[View], layer: Node, build: Builder) -> Node:
+    if is_a_sum(layer):
+        return emit_sum(layer.target, form, build)
+    bias, weight = form.addend and build.tensor(form.addend), form.products[0].weight.node
+    parts = [build.tensor(each.x) for each in form.products]
+    return build.call(linear_cat, bias, parts, build.current(weight))
