@@ -27,11 +27,6 @@ def why_unable(device: torch.device, settings: Settings) -> str | None:
     return reason and f"{reason}; `python -m fx_fusion doctor` says what to install"
 
 
-def environment() -> str:
-    """What `why_unable` depends on that Inductor's cache key does not cover."""
-    return str(nvrtc.why_unavailable())
-
-
 def warn_if_unable(tensors: Sequence[torch.Tensor], settings: Settings) -> None:
     devices = {tensor.device for tensor in tensors if tensor.dim() > 0}
     reasons = [why_unable(device, settings) for device in sorted(devices, key=str)]

@@ -8,10 +8,11 @@ from typing import Any
 from torch.fx import Graph
 
 from fx_fusion import _sources
-from fx_fusion._compiler import devices, pipeline, safety_net, stack
+from fx_fusion._compiler import pipeline, safety_net, stack
 from fx_fusion._compiler.inplace import inplace_map
 from fx_fusion._compiler.saved_views import save_views_safely
 from fx_fusion._config import Settings, current_settings
+from fx_fusion._runtime import nvrtc
 from fx_fusion._torch import inductor
 
 BEFORE_AUTOGRAD, JOINT = "pre_grad_custom_pass", "joint_custom_post_pass"
@@ -48,7 +49,7 @@ class _Pass(inductor.GraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = type(self).__name__, _sources.digest(), self.settings, devices.environment()
+        state = type(self).__name__, _sources.digest(), self.settings, nvrtc.why_unavailable()
         return hashlib.sha256(str((state, theirs, twins)).encode()).hexdigest()
 
 

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from fx_fusion._forms.form import map_tensors, tensors_of
 from fx_fusion._torch import inductor, sizes
 from fx_fusion.patterns.algebra.views import Op, View
 from fx_fusion.patterns.graph import nodes
@@ -53,6 +54,19 @@ class Builder:
         if key not in self._shared or not self._shared[key] < self.anchor:
             self._shared[key] = self.call(target, *args, **kwargs)
         return self._shared[key]
+
+    def inline(self, function: Callable[[Any], torch.Tensor], form: Any) -> Node:
+        """The plain ops of `function`, which takes this form of views with tensors in it."""
+        views = list(dict.fromkeys(tensors_of(form)))
+        given = list(map(self.tensor, views))
+        graph = inductor.trace(
+            lambda *xs: function(map_tensors(form, lambda view, _: xs[views.index(view)])), given
+        )
+        made = dict(zip(graph.find_nodes(op="placeholder"), given, strict=True))
+        for node in (each for each in graph.nodes if each.op == "call_function"):
+            args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
+            made[node] = self.call(node.target, *args, **kwargs)
+        return made[graph.output_node().all_input_nodes[0]]
 
     def current(self, node: Node) -> Node:
         return self.successors.get(node, node)

@@ -1,6 +1,6 @@
 """What a pass needs of Inductor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,16 @@ def time_on_gpu(run: Callable[[], Any]) -> float:
     from torch._inductor.runtime.benchmarking import benchmarker
 
     return benchmarker.benchmark_gpu(run)
+
+
+def trace(function: Callable[..., Any], values: Sequence[Any]) -> Graph:
+    """A function without writes, on fake tensors, as Inductor's passes would see it."""
+    from torch._inductor.compile_fx import view_to_reshape
+    from torch._inductor.pattern_matcher import fwd_only
+
+    module = run_fake(lambda *given: fwd_only(function, given), *values)
+    view_to_reshape(module)
+    return module.graph
 
 
 def run_fake(target: Any, *args: Any, **kwargs: Any) -> Any:

@@ -112,16 +112,22 @@ def _check_piece(piece: Rows[Strided]) -> None:
                 checks.check_coefficient(gate, x.shape)
 
 
-def _reference(piece: Rows[Tensor], residual_dtype: torch.dtype | None) -> list[Tensor]:
-    x, stored = reference.read(piece.x, piece.source), []
+def reference_sum(piece: Rows[Tensor]) -> Tensor:
+    """What the norm reads, before any rounding."""
+    x = reference.read(piece.x, piece.source)
     if residual := piece.residual:
         last = Addend(reference.normalise(x, residual.norm), residual.gates)
         x = residual.base.float()
         for addend in (*residual.earlier, last):
             branch = reference.read(addend.branch, addend.source)
-            x = x + functools.reduce(reference.affine, addend.gates, branch)
+            x = functools.reduce(reference.affine, addend.gates, branch) + x
         if residual.limit is not None:
             x = x.clamp(-residual.limit, residual.limit)
+    return x
+
+
+def _reference(piece: Rows[Tensor], residual_dtype: torch.dtype | None) -> list[Tensor]:
+    x, stored = reference_sum(piece), []
     if residual_dtype is not None:
         x = x.to(residual_dtype).float()
         stored = [x]

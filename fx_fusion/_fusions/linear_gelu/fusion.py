@@ -1,7 +1,6 @@
 """A tanh GELU as the epilogue of its matmul, and a GELU's backward with its bias's gradient."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -61,5 +60,4 @@ class LinearGeluFusion(Fusion[Linear[View]]):
 
 @register(Phase.GRADIENTS, "linear_gelu")
 class GeluGradientFusion(EndsFusion):
-    def find(self, scan: Scan) -> Iterable[Site[Any]]:
-        return find_gelu_gradients(scan)
+    find = staticmethod(find_gelu_gradients)

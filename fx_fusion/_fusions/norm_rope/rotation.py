@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from fx_fusion._fusions.norm_rope.form import Rotation
@@ -17,11 +18,11 @@ def rotate(x: Tensor, rotation: Rotation[Tensor] | None) -> Tensor:
     first = slice(0, 2 * pairs, 2) if rotation.interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if rotation.interleaved else slice(pairs, 2 * pairs)
     a, b = x[..., first], x[..., second]
-    result = x.clone()
     products = cos[..., 0] * a, sin[..., 0] * b, sin[..., -1] * a, cos[..., -1] * b
     terms = [each if sign > 0 else -each for sign, each in zip(signs, products, strict=True)]
-    result[..., first], result[..., second] = terms[0] + terms[1], terms[2] + terms[3]
-    return result
+    halves = terms[0] + terms[1], terms[2] + terms[3]
+    rotated = torch.stack(halves, -1).flatten(-2) if rotation.interleaved else torch.cat(halves, -1)
+    return rotated if 2 * pairs == x.shape[-1] else torch.cat([rotated, x[..., 2 * pairs :]], -1)
 
 
 def rotation_type(program: Program, rotation: Rotation[Strided] | None, tile: str) -> str:

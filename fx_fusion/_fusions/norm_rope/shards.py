@@ -8,14 +8,15 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch.fx import Node
 
-from fx_fusion._forms.form import map_tensors, tensors_of
+from fx_fusion._forms.form import tensors_of
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion, Phase, register
-from fx_fusion._fusions.norm_rope.form import Rotation
+from fx_fusion._fusions.kernel import why_not_in
 from fx_fusion._fusions.norm_rope.fusion import NormRopeFusion
+from fx_fusion._fusions.norm_rope.rotation import rotate
 from fx_fusion.patterns.algebra.views import Op, View
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph.nodes import aten, prims
+from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.graph.sizes import Size
 from fx_fusion.patterns.norm_rope.shards import Shards, find_gathered_rotations, late_nodes
 from fx_fusion.patterns.sites.scan import Scan
@@ -32,6 +33,9 @@ class RotateShardsFusion(Fusion[Shards[View]]):
     def find(self, scan: Scan) -> Iterable[_Site]:
         return () if NormRopeFusion.flag in scan.off else find_gathered_rotations(scan)
 
+    def why_not(self, site: _Site) -> str | None:
+        return why_not_in(nodes.dtype(site.replaced[0]))
+
     def widths(self, site: _Site) -> Iterable[Size]:
         return width_symbols(site)
 
@@ -42,46 +46,13 @@ class RotateShardsFusion(Fusion[Shards[View]]):
         for node in late_nodes(gather, tables):
             gather.prepend(node)
         build.anchor = gather
-        local = map_tensors(form.local, lambda view, _: build.tensor(view))
-        shard = build.view(_rotated(build, local.x, local.rotation), _undone(form.local.x))
+        rotated = build.inline(lambda x: rotate(x.x.float(), x.rotation).to(x.x.dtype), form.local)
+        shard = build.view(rotated, _undone(form.local.x))
         dense = build.call(aten.clone.default, shard, memory_format=torch.contiguous_format)
         gather.update_arg(0, dense)
         build.anchor = anchor
         build.spare.update(of_tables)
         return [form.keys.node]
-
-
-def _rotated(build: Builder, x: Node, rotation: Rotation[Node]) -> Node:
-    """`Rotation`, as its docstring spells it."""
-    *rows, width = nodes.shape(x)
-    dtype, pairs = nodes.dtype(x), nodes.shape(rotation.cos)[-2]
-    wide = build.call(
-        prims.convert_element_type.default, x, torch.promote_types(dtype, torch.float)
-    )
-    bounds = [(0, 2 * pairs, 2), (1, 2 * pairs, 2)]
-    if not rotation.interleaved:
-        bounds = [(0, pairs, 1), (pairs, 2 * pairs, 1)]
-    a, b = (build.call(aten.slice.Tensor, wide, 3, *each) for each in bounds)
-
-    def term(factor: Node, table: Node, entry: int, sign: int) -> Node:
-        column = build.call(aten.select.int, table, -1, entry % nodes.shape(table)[-1])
-        value = build.call(aten.mul.Tensor, factor, column)
-        return value if sign > 0 else build.call(aten.neg.default, value)
-
-    cos, sin, signs = rotation.cos, rotation.sin, rotation.signs
-    parts = [
-        build.call(aten.add.Tensor, term(a, cos, 0, signs[0]), term(b, sin, 0, signs[1])),
-        build.call(aten.add.Tensor, term(a, sin, 1, signs[2]), term(b, cos, 1, signs[3])),
-    ]
-    if rotation.interleaved:
-        parts = [build.call(aten.unsqueeze.default, part, 4) for part in parts]
-    joined = build.call(aten.cat.default, parts, -1)
-    joined = build.call(aten.reshape.default, joined, (*rows, 2 * pairs))
-    joined = build.call(prims.convert_element_type.default, joined, dtype)
-    if 2 * pairs == width:
-        return joined
-    tail = build.call(aten.slice.Tensor, x, 3, 2 * pairs, width)
-    return build.call(aten.cat.default, [joined, tail], -1)
 
 
 def _undone(view: View) -> list[Op]:
