@@ -208,8 +208,9 @@ class _Recorder:
 
 
 def _hold(value: Traced, holder: Holder) -> None:
-    """A node that one of Inductor's passes has made has no example, so writes to it go unseen."""
-    if examples_of(holder.node):
+    """Not once it is detached, nor if a pass of Inductor's has made it, and so no write shows."""
+    is_as_it_was = all(each.requires_grad == holder.requires_grad for each in value.holders[:1])
+    if is_as_it_was and examples_of(holder.node):
         value.holders.append(holder)
 
 

@@ -37,14 +37,14 @@ def find(
     if has_symbolic_widths(draft.graph):
         with assuming(example_sizes()):
             candidates = scanned()
-        widths = _widths(candidates)
+        widths = _widths(draft, candidates)
     declined: Findings = []
     while True:
         with assuming(widths):
             found = (candidates := scanned()) and decide(draft, candidates)
         seen = {subject.node for _, each in found for subject in each.subjects}
         found += [(f, d) for f, d in declined if seen.isdisjoint(s.node for s in d.subjects)]
-        needed = _widths(found) & widths if widths else widths
+        needed = _widths(draft, found) & widths if widths else widths
         if needed == widths or not kept(found):
             break
         # A proof may have rested on a symbol that will not be pinned after all.
@@ -58,8 +58,9 @@ def kept(found: Findings) -> list[Finding[Site[Any]]]:
     return [(fusion, site) for fusion, site in found if isinstance(site, Site)]
 
 
-def _widths(found: Findings) -> set[Size]:
-    return pinnable({symbol for fusion, site in kept(found) for symbol in fusion.widths(site)})
+def _widths(draft: Draft, found: Findings) -> set[Size]:
+    symbols = {symbol for fusion, site in kept(found) for symbol in fusion.widths(site)}
+    return pinnable(symbols, draft.graph)
 
 
 def _last_node(finding: Finding[Site[Any] | Declined]) -> Node:

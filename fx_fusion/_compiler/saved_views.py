@@ -1,5 +1,7 @@
 """What our ops read, as the backward is to save it. This is for the joint graph."""
 
+from collections.abc import Iterable, Iterator
+
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -10,12 +12,15 @@ from fx_fusion._torch.graphs import example_size, storage_id
 from fx_fusion.patterns.ends.calls import calls_in
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
+from fx_fusion.patterns.graph.readers import takes_any_strides
 
 _SMALL = 2**16  # values, whose copy takes no longer than its launch
 
 
 def save_views_safely(graph: Graph) -> None:
-    _copy_small_inputs(graph)
+    if backward := [x.form for x in calls_in(graph).values() if isinstance(x.form, Backward)]:
+        for x in sorted({*_small_inputs(backward), *_written_inputs(graph)}):
+            _save_a_copy(x)
     calls = (node for node in graph.nodes if nodes.namespace(node) == "fx_fusion")
     operands = {x for call in calls for x in call.all_input_nodes}
     for view in sorted(x for x in _with_bases(operands) if nodes.is_view(x) and nodes.is_tensor(x)):
@@ -30,28 +35,40 @@ def _with_bases(views: set[Node]) -> set[Node]:
     return set(nodes.ancestors(views, lambda x: x.all_input_nodes[:1] if nodes.is_view(x) else ()))
 
 
-def _copy_small_inputs(graph: Graph) -> None:
+def _small_inputs(forms: Iterable[Backward]) -> Iterator[Node]:
     """Eager mode saves `1 + scale`, so its caller may write to `scale` before the backward.
 
     An input of one dimension is a weight, which Inductor would save as it is, too.
     """
-    build, copies = Builder(graph), set[Node]()
-    for form in (x.form for x in calls_in(graph).values() if isinstance(x.form, Backward)):
+    for form in forms:
         room = max(_SMALL, example_size(nodes.numel(next(tensors_of(form, Role.INPUT)).node)) // 2)
-        terms = _with_bases({term.node for term in tensors_of(form, Role.TERM)})
-        inputs = (x for x in terms if x.op == "placeholder" and len(nodes.shape(x)) > 1)
-        copies.update(x for x in inputs if example_size(nodes.numel(x)) <= room)
-    for x in sorted(copies):
-        readers = nodes.consumers(x, nodes.is_view)
-        if nodes.fills_its_storage(x) and not any(
-            r.op == "output" or nodes.writes(r) for r in readers
-        ):
-            users = set(x.users)
-            build.anchor = build.origin = min(users)
-            copy = build.call(aten.clone.default, x)
-            copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "is_forward"}
-            x.replace_all_uses_with(copy, users.__contains__)
-            refresh_views(copy)
+        for x in _with_bases({term.node for term in tensors_of(form, Role.TERM)}):
+            is_input = x.op == "placeholder" and len(nodes.shape(x)) > 1
+            if is_input and example_size(nodes.numel(x)) <= room:
+                yield x
+
+
+def _written_inputs(graph: Graph) -> Iterator[Node]:
+    """torch would save such an input, and then compute from what the forward has written to it."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        x = write.all_input_nodes[0]
+        if x.op == "placeholder" and write is max(x.users) and len(x.users) > 1:
+            yield x
+
+
+def _save_a_copy(x: Node) -> None:
+    """Inductor drops the copy again unless the backward reads it."""
+    users = {user for user in x.users if not (nodes.writes(user) and user is max(x.users))}
+    readers = list(nodes.ancestors(users, lambda user: user.users if nodes.is_view(user) else ()))
+    if any(each.op == "output" or nodes.writes(each) for each in readers):
+        return
+    if users and (nodes.fills_its_storage(x) or all(map(takes_any_strides, readers))):
+        build = Builder(x.graph)
+        build.anchor = build.origin = min(users)
+        copy = build.call(aten.clone.default, x)
+        copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "is_forward"}
+        x.replace_all_uses_with(copy, users.__contains__)
+        refresh_views(copy)
 
 
 def _restore_its_storage(view: Node) -> None:

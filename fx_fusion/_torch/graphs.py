@@ -10,6 +10,7 @@ import torch
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims  # noqa: F401  (defines prims.fma)
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._sympy.functions import Max
 
 _VISIBLE = "user_visible_output_idxs"  # in the `meta` of a whole graph's output
@@ -44,10 +45,16 @@ def holds_statically(condition: sympy.Basic) -> bool:
     return shape_env._maybe_evaluate_static(condition) is sympy.true
 
 
-def pinnable(symbols: set[sympy.Symbol]) -> set[sympy.Symbol]:
-    """Those that have a present value, and may be guarded on it."""
-    known = symbols & example_sizes().keys()
-    return known - set(_promised_dynamic(_shape_env())) if known else known
+def pinnable(symbols: set[sympy.Symbol], graph: Graph) -> set[sympy.Symbol]:
+    """Those that have a present value, and may be guarded on it.
+
+    Inductor traces a custom op's write twice, and fails if a size of it has become a number.
+    """
+    if not (known := symbols & example_sizes().keys()):
+        return known
+    writes = (x for x in graph.nodes if "auto_functionalized" in getattr(x.target, "__name__", ""))
+    written = [x.meta["val"] for node in writes for x in node.all_input_nodes if "val" in x.meta]
+    return known - set(_promised_dynamic(_shape_env())) - set(free_symbols(written))
 
 
 def pin(symbols: set[sympy.Symbol]) -> None:
@@ -89,9 +96,16 @@ def restrided_outputs(output: Node) -> set[Node]:
     results: Any = output.args[0]
     if not isinstance(results, list | tuple):
         return set()
-    visible = set(output.meta.get(_VISIBLE, ()))
+    visible = {at for at in output.meta.get(_VISIBLE, ()) if _has_known_strides(results[at])}
     others = {each for at, each in enumerate(results) if at not in visible}
     return {results[at] for at in visible} - others
+
+
+def _has_known_strides(result: Any) -> bool:
+    """Inductor does not restore those that depend on data."""
+    value = result.meta.get("val") if isinstance(result, Node) else None
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return not (is_dense and free_unbacked_symbols(value.stride()))  # type: ignore[union-attr]
 
 
 def mark_as_probe(graph: Graph) -> None:

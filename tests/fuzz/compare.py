@@ -13,7 +13,10 @@ from unittest import mock
 import cpp_kernels
 import torch
 from draft import share_storage
+from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.fx_passes import post_grad
+from torch._inductor.scheduler import SchedulerNode
+from torch.utils._ordered_set import OrderedSet
 from vocabulary import Draw
 
 import fx_fusion
@@ -212,6 +215,19 @@ def _passes_as_on_a_gpu():
     return mock.patch.object(post_grad, merge.__name__, everywhere)
 
 
+def _order_as_on_a_gpu():
+    """As torch 2.11's C++ backend fuses loops, it forgets that a write waits for its readers."""
+    stock = SchedulerNode.recompute_size_and_body
+
+    def keeping_the_order(node, *args, **kwargs):
+        waits = OrderedSet(x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep))
+        stock(node, *args, **kwargs)
+        node.set_read_writes(node.read_writes.with_read(waits).rename(node.mutation_renames))
+
+    mended = keeping_the_order if torch.__version__ < "2.12" else stock
+    return mock.patch.object(SchedulerNode, stock.__name__, mended)
+
+
 @contextlib.contextmanager
 def _compiling(outcomes):
     def note_fused_ops(graph):
@@ -227,6 +243,7 @@ def _compiling(outcomes):
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch._inductor.config.patch(_INDUCTOR | {"post_grad_custom_post_pass": note_fused_ops}),
         _passes_as_on_a_gpu(),
+        _order_as_on_a_gpu(),
         cpp_kernels.built_together(),
         warnings.catch_warnings(),
     ):

@@ -72,6 +72,21 @@ def faults_of(names):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(["training_41_82_4"], id="a shift is detached before the result is read"),
+        pytest.param(["training_41_101_3"], id="a result's strides depend on data"),
+        pytest.param(["training_41_115_0"], id="the backward needs an input that is written"),
+        pytest.param(["program_42_93_2", "program_42_93_3"], id="a custom op writes a width"),
+    ],
+)
+def test_programs_that_have_found_a_fault(names):
+    verdicts = judge([*map(program_named, names)], on_the_cpu)
+    assert [verdict.faults for verdict in verdicts if verdict.faults] == []
+
+
+@pytest.mark.slow
 def test_a_random_program_catches_two_leaves_with_one_gradient(monkeypatch):
     assert faults_of([SHARES_A_GRADIENT]) == []
     monkeypatch.setattr(pipeline, "separate_gradients", lambda *_: None)
