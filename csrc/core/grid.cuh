@@ -8,10 +8,11 @@
 
 namespace fx_fusion {
 
-// The blocks that make up `resident` threads on an SM. Blackwell's code needs more registers than
-// that would leave.
+// The blocks that make up `resident` threads on an SM. If that is negative, the compiler chooses.
+// Blackwell's code needs more registers than either would leave.
 __device__ constexpr int blocks_for(int resident, int threads) {
 #if __CUDA_ARCH__ < 1000
+  if (resident < 0) return 0;
   if (resident > threads) return resident / threads;
 #endif
   return 1;

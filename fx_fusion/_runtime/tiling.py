@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 WARP = 32
 MOST_THREADS = 1024
+ANY_BEFORE_BLACKWELL = -1  # resident threads; see `blocks_for` in `csrc/core/grid.cuh`
 
 
 @dataclass(frozen=True)

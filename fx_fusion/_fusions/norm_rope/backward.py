@@ -22,7 +22,7 @@ from fx_fusion._fusions.norm_rope.rotation import rotate, rotation_type
 from fx_fusion._library.checks import require
 from fx_fusion._runtime.program import Program, template
 from fx_fusion._runtime.strided import Strided
-from fx_fusion._runtime.tiling import Work, tile
+from fx_fusion._runtime.tiling import ANY_BEFORE_BLACKWELL, Work, tile
 
 _LOADS = 4  # the 16-byte loads that a thread keeps in flight, of the gradient and x together
 
@@ -80,7 +80,8 @@ def _work(piece: HeadsBackward[Strided], run: int) -> Work:
     loads = _LOADS // 2 if piece.norm or forward.has_head_tables(rotation) else _LOADS
     vector = forward.vector_for(piece.x or piece.gradient, rotation)
     shape = (batch, runs_in(tokens, run), heads, width)
-    return replace(forward.work_on_heads(shape, rotation, across, vector, loads), streams=run > 1)
+    work = forward.work_on_heads(shape, rotation, across, vector, loads)
+    return replace(work, streams=run > 1, resident=ANY_BEFORE_BLACKWELL if across else None)
 
 
 class NormRopeFormula(Formula[NormRope[Variable]]):
