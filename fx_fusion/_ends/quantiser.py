@@ -61,7 +61,10 @@ def _encode(x: Tensor, factor: Tensor, codes: Codes[Tensor]) -> Tensor:
     """Spells out each overflow, as the cast's own differs between devices and torch versions."""
     x = x * factor if codes.multiply else x / factor
     x = x.to(codes.rounded_to or torch.float32).float()
-    x = (x.round() if codes.to_integer else x).clamp(*codes.bounds)
+    x = x.round() if codes.to_integer else x
+    x = x.maximum(codes.low.float()) if isinstance(codes.low, Tensor) else x
+    x = x.minimum(codes.high.float()) if isinstance(codes.high, Tensor) else x
+    x = x.clamp(*codes.bounds)
     if codes.dtype == torch.int8:
         x = x.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
     elif codes.dtype == torch.float8_e4m3fn:

@@ -45,6 +45,9 @@ def check(sink: Sink[Strided] | None, shape: Sequence[int], widths: Sequence[int
         _check_steps(codes.steps)
         low, high = replace(codes, saturate=False).bounds
         require(low < high, "low", f"a number below high, {high}", low)
+        for bound in (x for x in (codes.low, codes.high) if isinstance(x, Strided)):
+            require(codes.dtype.is_floating_point, bound.name, "a number for int8", "a tensor")
+            checks.check_operand(bound, ())
         if isinstance(codes.given, Strided):
             checks.check_operand(codes.given, shape)
 
@@ -116,8 +119,10 @@ def _codes_type(program: Program, codes: Codes[Strided], steps: str, target: Str
     bounds, limits = codes.bounds, range_of(codes.dtype)
     saturates = limits[0] <= bounds[0] and bounds[1] <= limits[1]
     clamps = []
-    for bound, limit in zip(bounds, limits, strict=True):
-        if math.isinf(bound) or (saturates and bound == limit):  # the cast sees to it
+    for own, bound, limit in zip((codes.low, codes.high), bounds, limits, strict=True):
+        if isinstance(own, Strided):
+            clamps.append(program.operand(own))
+        elif math.isinf(bound) or (saturates and bound == limit):  # the cast sees to it
             clamps.append(ABSENT)
         else:
             clamps.append(program.scalar(int(bound) if codes.dtype == torch.int8 else bound))

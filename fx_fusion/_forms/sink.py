@@ -53,15 +53,15 @@ class Codes(Form, Generic[T]):
     multiply: bool = False  # by the factor, in place of the division
     rounded_to: torch.dtype | None = None
     to_integer: bool = False  # ties go to even
-    low: float | None = None
-    high: float | None = None
+    low: float | T | None = None  # a tensor has one number, and suits float codes only
+    high: float | T | None = None
     saturate: bool = False
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """The one clamp that `low`, `high` and `saturate` come to."""
-        low = -math.inf if self.low is None else self.low
-        high = math.inf if self.high is None else self.high
+        """The one clamp that `saturate`, and the numbers among `low` and `high`, come to."""
+        low = self.low if isinstance(self.low, int | float) else -math.inf
+        high = self.high if isinstance(self.high, int | float) else math.inf
         if not self.saturate:
             return low, high
         least, most = range_of(self.dtype)

@@ -94,6 +94,8 @@ def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
             if codes.to_integer and not bound.is_integer():
                 raise Limit("it clamps to a fraction, and then rounds to an integer")
             codes = replace(codes, **{side: bound})
+        elif side and (given := _float_input(step, codes)) and getattr(codes, side) is None:
+            codes = replace(codes, **{side: given})
         elif node.target is aten.round.default and step.rounded <= {nodes.dtype(node)}:
             codes = replace(codes, to_integer=True)
         elif (op(node), number, dtype) != (aten.add, 0, torch.int8):  # a zero point of zero
@@ -103,6 +105,18 @@ def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
     if not low < high:
         raise Unproved("its clamp leaves no range")
     return step, codes
+
+
+def _float_input(clamp: Step, codes: Codes[Any]) -> Any:
+    """The bound, if it is the tensor that torch 2.16 makes of a float under `dynamic=True`."""
+    bound: Any = clamp.node.args[-1]
+    is_exact = nodes.dtype(clamp.node) == torch.float32 and not (clamp.rounded or codes.to_integer)
+    if not (is_exact and codes.dtype.is_floating_point and op(bound) is _CAST):
+        return None
+    number = bound.args[0]
+    is_a_float = nodes.is_real(number) and nodes.dtype(number) == torch.float64
+    is_wide = is_a_float and nodes.dtype(bound) == torch.float32 and not nodes.shape(number)
+    return View.whole(number) if is_wide else None
 
 
 def _keeps_its_kind(node: Node) -> bool:

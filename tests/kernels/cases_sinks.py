@@ -123,6 +123,12 @@ def given(*shape, lay="dense", **options):
     return run
 
 
+def bounds_in_tensors(space):
+    x = awkward_rows(space.random((2, 5, 72), bfloat16))
+    low, high = (space.random((), torch.float64).fill_(bound) for bound in (-20.5, 1000))
+    run_activation(space, [Columns(x)], eager.between_tensors(low, high))
+
+
 def empty(*rows):
     return lambda space: run_activation(space, [Columns(maker(space)(*rows, 264))], eager.fp8())
 
@@ -172,6 +178,7 @@ CASES |= {
     "static_inverse": given(1, inverse=True),
     "static_for_each_row": in_turn(given(1, 5, 1), given(2, 5, 1), given(2, 1, 1)),
     "static_for_each_channel": in_turn(given(72), given(72, lay="shifted", inverse=True)),
+    "bounds_in_tensors": bounds_in_tensors,
     # Functions
     **{
         f"{name}_{str(dtype).removeprefix('torch.')}": function(name, 72, dtype, None)

@@ -103,6 +103,17 @@ def static(scale, *, inverse=False):
     return Quantiser(Sink(Codes(e4m3, steps, scale, inverse, low=-448.0, high=448.0)), formula)
 
 
+def between_tensors(low, high):
+    """Bounds that are tensors, of which one may lie beyond what the codes hold."""
+
+    def formula(x):
+        least, most = (each.cpu().float() for each in (low, high))
+        return ((x.float() * 100).clamp(least, most).clamp(-448, 448).to(e4m3),)
+
+    codes = Codes(e4m3, given=100.0, multiply=True, low=low, high=high, saturate=True)
+    return Quantiser(Sink(codes), formula)
+
+
 def maxima(dtype=bfloat16, group=None):
     return Quantiser(Sink(None, (Scale((), dtype),), group), lambda x: (_peaks(x, group),))
 

@@ -47,14 +47,23 @@ class Rewritten:
 
     @property
     def leftovers(self):
-        """The ops that Inductor would still need a kernel of its own for."""
+        """The ops that Inductor would still need a pass of its own for."""
         library = ("fx_fusion.", "aten.mm", "aten.addmm", "attention")
         names = [name for name in self._calls() if not any(each in name for each in library)]
         return [name.split(".")[1] for name in names]
 
     def _calls(self):
         calls = [node for node in self.after.nodes if hasattr(node.target, "overloadpacket")]
+        calls = [node for node in calls if not _works_on_a_python_float(node)]
         return [str(n.target) for n in calls if nodes.reads_values(n) and not nodes.is_view(n)]
+
+
+def _works_on_a_python_float(node):
+    """Under `dynamic=True`, torch 2.16 spells `-limit` with tensors of no dimensions."""
+    around = (node, *node.all_input_nodes) if node.all_input_nodes else node.users
+    values = [each.meta.get("val") for each in around]
+    are_numbers = all(isinstance(x, torch.Tensor) and x.dim() == 0 for x in values)
+    return are_numbers and any(x.dtype == torch.float64 for x in values)
 
 
 def rewritten(function, *args, dynamic=False, fullgraph=True, **kwargs):
