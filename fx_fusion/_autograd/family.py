@@ -20,6 +20,7 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling
 
 NO_STEP = "NoStep"
+TOKENS_SECOND = (1, 2, 0, 3)  # rows of `[batch, tokens]`, as `csrc/ends/gradient.cuh` has them
 
 Values = dict[Gradient | None, Tensor]  # for each token. Under None is what nobody asked for
 
@@ -31,10 +32,12 @@ class BackwardFamily(Family[F]):
         cls.join_dim = cls.form_type.token_dim  # type: ignore[attr-defined]
 
     @abc.abstractmethod
-    def check_piece(self, piece: Any) -> None: ...
+    def check_piece(self, piece: Any) -> None:
+        """Raises unless the kernel can run it. All its large tensors have one shape by now."""
 
     @abc.abstractmethod
-    def reference_of(self, piece: Any) -> Values: ...
+    def reference_of(self, piece: Any) -> Values:
+        """Each gradient that the piece asks for, in float32 and before any sum."""
 
     def check(self, form: Any) -> None:
         require(1 <= form.run <= LONGEST_RUN, "run", f"1 to {LONGEST_RUN} tokens", form.run)

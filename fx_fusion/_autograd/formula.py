@@ -43,7 +43,7 @@ class Formula(abc.ABC, Generic[F]):
     def pieces(
         self, form: F, saved: Sequence[Tensor], incoming: Sequence[Tensor | None], ask: Requests
     ) -> Iterable[Any]:
-        """Those of the backward op's form."""
+        """The backward form's. `ask` gives a `Gradient` for each tensor that needs one, or None."""
 
     def register(self) -> None:
         forward = getattr(torch.ops.fx_fusion, self.name).default

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fx_fusion._ends.runs import length_for
 from fx_fusion._forms import codec
-from fx_fusion._forms.form import ACTIVATION_DTYPES, Field, Role, map_tensors, tensors_of
+from fx_fusion._forms.form import Field, Role, map_tensors, tensors_of
 from fx_fusion._forms.gradient import Runs, SumRuns
 from fx_fusion._forms.sink import CODE_DTYPES
 from fx_fusion._fusions.builder import Builder
@@ -22,7 +22,7 @@ from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.graph.sizes import Size, as_size, product, quotient
-from fx_fusion.patterns.sites.site import Site, between
+from fx_fusion.patterns.sites.site import Site, between, why_not_in
 from fx_fusion.patterns.sites.widths import width_symbols
 
 _OF_SOURCES_AND_SINKS = (torch.int32, *CODE_DTYPES)
@@ -71,7 +71,7 @@ class KernelFusion(Fusion[F]):
 
 
 class EndsFusion(Fusion[Any]):
-    """For a site that is ready as it is: a call with other ends, or a part of a backward graph.
+    """Calls the kernel that takes a site's form, with its operands just as they lie.
 
     An output that is a sum gets the total of the kernel's partial sums.
     """
@@ -102,11 +102,6 @@ def _total(sums: Node, like: Node, token_dim: int, build: Builder) -> Node:
     )
     (total,) = launch(SumRuns((Runs(runs, nodes.dtype(like)),)), build)
     return build.call(aten.reshape.default, total, nodes.shape(like))
-
-
-def why_not_in(dtype: torch.dtype) -> str | None:
-    is_known = dtype in ACTIVATION_DTYPES
-    return None if is_known else f"it is in {dtype}, and the kernels compute in float32"
 
 
 def stores_its_inputs(site: Site[Any], context: Context) -> bool:

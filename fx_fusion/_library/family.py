@@ -63,8 +63,8 @@ class Family(abc.ABC, Generic[F]):
 
     name: ClassVar[str]
     form_type: ClassVar[type]
-    join_dim: ClassVar[int]
-    twin_returns: ClassVar[bool]
+    join_dim: ClassVar[int]  # along which a result joins its pieces
+    twin_returns: ClassVar[bool]  # whether it can have results besides those that it overwrites
 
     @abc.abstractmethod
     def check(self, form: F) -> None:

@@ -1,4 +1,4 @@
-"""What the recogniser asks of a graph: its stage, its symbolic sizes and its ops' schemas."""
+"""What a finder asks of a graph: its stage, its symbolic sizes and its ops' schemas."""
 
 import contextlib
 import enum

@@ -14,9 +14,6 @@ U = TypeVar("U", bound="Unproved")
 class Unproved(Exception):
     """An index cannot be followed any further, or a subgraph is not what it was tried for."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-
     def kept(self: U) -> U:
         """Without its frames, which would tie all that they hold into cycles for the collector."""
         self.__traceback__ = self.__context__ = None

@@ -19,7 +19,7 @@ class Call:
         inputs, operands, text = arguments
         self.node, self.form = node, codec.bind(text, [*map(View.whole, (*inputs, *operands))])
         self.results: dict[Any, Node] = {user.args[1]: user for user in node.users}
-        self._outputs = {x: Output(x, number, (), True) for number, x in self.results.items()}
+        self._outputs = {x: Output(x, number) for number, x in self.results.items()}
         self._subjects: list[Subject] = []
 
     def absorb(self, kind: str, form: Any, *outputs: Output) -> None:
@@ -35,15 +35,14 @@ class Call:
             )
 
     def drop_first_result(self, form: Any) -> None:
+        """Goes on with a `form` that lacks it, as other sites take over its readers."""
         self.form, outputs = form, self._outputs.values()
-        self._outputs = {
-            x.node: Output(x.node, x.result - 1, (), True) for x in outputs if x.result
-        }
+        self._outputs = {x.node: Output(x.node, x.result - 1) for x in outputs if x.result}
 
     def sites(self) -> Iterator[Site[Any]]:
         """One, if anything has changed."""
         if self._subjects or len(self._outputs) < len(self.results):
-            # The last one lends the new call its source line, and is to be a result of the old.
+            # Reversed, as the new call takes the source line of the last output.
             outputs, core = tuple(reversed(self._outputs.values())), frozenset({self.node})
             yield Site(self.form, outputs, tuple(self._subjects), core)
 

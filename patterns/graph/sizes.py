@@ -28,7 +28,7 @@ _assumed: ContextVar[dict[Size, Size] | None] = ContextVar("assumed", default=No
 
 def as_size(value: Any) -> Size:
     """From an int, a SymInt, a node that holds one, or a sympy expression."""
-    if type(value) is int:  # nearly always, and this is the recogniser's busiest function
+    if type(value) is int:  # nearly always, and this is the finders' busiest function
         return value
     if isinstance(value, Node):
         value = value.meta["val"]

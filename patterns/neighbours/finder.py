@@ -94,7 +94,7 @@ def _absorb_addend(call: Call, number: int, absorbed: set[Node]) -> None:
         *_, stored = nodes.origins(other, {*nodes.RESHAPES, aten.slice})
         is_ready = stored < call.node and (stored in absorbed or not nodes.is_elementwise(stored))
         if is_ready and (form := call.form.with_addend(number, View.whole(other))):
-            call.absorb("gradient_sum", form, Output(add, number, (), True))
+            call.absorb("gradient_sum", form, Output(add, number))
             absorbed.add(add)
 
 

@@ -1,4 +1,4 @@
-"""Spares the recogniser some spellings, on a copy of the graph.
+"""Spares the finders some spellings, on a copy of the graph.
 
 The graph itself gets only those simplifications that belong to a site which is fused.
 """
@@ -48,7 +48,7 @@ class Draft:
             select = drafted[node]
             select.target, select.args = aten.squeeze.dim, select.args[:2]
         for node in opaque:
-            drafted[node].target = Draft  # any callable that the recogniser does not know
+            drafted[node].target = Draft  # any callable that no finder knows
         for cat, source in self._copies.items():
             copy_instead(drafted[cat], drafted[source])
         for twin, first in self._twins.items():

@@ -1,4 +1,4 @@
-"""What the recogniser hands on: sites as plain data."""
+"""What a finder hands on: sites as plain data."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.fx import Graph, Node
 
-from fx_fusion._forms.form import tensors_of
+from fx_fusion._forms.form import ACTIVATION_DTYPES, tensors_of
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.algebra.views import Op, Recipe, is_row_major
 from fx_fusion.patterns.graph import nodes
@@ -42,8 +42,8 @@ class Output:
 
     node: Node
     result: int
-    ops: tuple[Op, ...]
-    keeps_strides: bool
+    ops: tuple[Op, ...] = ()
+    keeps_strides: bool = True
     readers: tuple[Node, ...] = ()
 
     @staticmethod
@@ -121,12 +121,17 @@ def between(outputs: Iterable[Node], leaves: Iterable[Node]) -> set[Node]:
     return inner
 
 
+def why_not_in(dtype: torch.dtype) -> str | None:
+    is_known = dtype in ACTIVATION_DTYPES
+    return None if is_known else f"it is in {dtype}, and the kernels compute in float32"
+
+
 def lost_rounding(rounded: Iterable[torch.dtype], *own: torch.dtype) -> str | None:
     """A reason to decline, if a rounding is coarser than the site's own tensors, or finer than
     the kernels' arithmetic."""
     for dtype in sorted(rounded, key=str):
         if dtype == torch.float64:
-            return f"it is in {dtype}, and the kernels compute in float32"
+            return why_not_in(dtype)
         if not any(nodes.covers(dtype, each) for each in own):
             return f"it rounds to {dtype} on the way, which is narrower than its input and result"
     return None

@@ -52,7 +52,7 @@ class QuantiseFusion(KernelFusion[Activation[View]]):
         return None
 
     def excuses(self, reason: str) -> bool:
-        return True  # a model that passed `strict` before quantisers were sites still does
+        return True
 
     def example(self, draw: Callable[..., Tensor]) -> Tensor:
         # No activation: a value may then round the other way, and its code differ by an eighth.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fx_fusion._autograd.family import (
     NO_STEP,
+    TOKENS_SECOND,
     BackwardFamily,
     Speller,
     Values,
@@ -36,7 +37,6 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Work, tile, widest_vector
 
 _CHUNKS = 2  # the 16-byte loads that a thread keeps in flight, of each of up to six tensors
-_TOKENS_SECOND = (1, 2, 0, 3)  # as `csrc/ends/gradient.cuh` has them
 
 
 class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
@@ -86,8 +86,8 @@ class AdaLNBackwardFamily(BackwardFamily[AdaLNBackward[Strided]]):
     def add_tasks(
         self, program: Program, form: AdaLNBackward[Strided], outputs: list[list[Strided]]
     ) -> None:
-        pieces = map_tensors(form.pieces, lambda x, _: x.permute(_TOKENS_SECOND))
-        results = [whole.permute(_TOKENS_SECOND) for (whole,) in outputs]
+        pieces = map_tensors(form.pieces, lambda x, _: x.permute(TOKENS_SECOND))
+        results = [whole.permute(TOKENS_SECOND) for (whole,) in outputs]
         for piece, tiling in zip(pieces, tile([_work(x, form.run) for x in pieces]), strict=True):
             spell = Speller(program, tiling, results)
             run = spell.run(shape_of(piece)[1], form.run)

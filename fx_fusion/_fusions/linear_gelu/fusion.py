@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, Fusion, Phase, register
-from fx_fusion._fusions.kernel import EndsFusion, why_not_in
+from fx_fusion._fusions.kernel import EndsFusion
 from fx_fusion._fusions.linear_gelu import timing
 from fx_fusion._fusions.linear_gelu.op import linear_gelu
 from fx_fusion._fusions.matmuls import emit_sum
@@ -18,7 +18,7 @@ from fx_fusion.patterns.linear import Linear
 from fx_fusion.patterns.linear_gelu.finder import find_linear_gelu
 from fx_fusion.patterns.linear_gelu.gradients import find_gelu_gradients
 from fx_fusion.patterns.sites.scan import Scan
-from fx_fusion.patterns.sites.site import Declined, Site
+from fx_fusion.patterns.sites.site import Declined, Site, why_not_in
 
 _Site = Site[Linear[View]]
 

@@ -9,7 +9,6 @@ from torch.fx import Node
 from fx_fusion._forms.form import map_tensors
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion, Phase, register
-from fx_fusion._fusions.kernel import why_not_in
 from fx_fusion._fusions.linear_sum.op import linear_sum
 from fx_fusion._fusions.matmuls import emit_sum
 from fx_fusion._torch.graphs import Stage, example_size, stage_of
@@ -20,7 +19,7 @@ from fx_fusion.patterns.linear import Linear, Product
 from fx_fusion.patterns.linear_sum.finder import find_linear_sums
 from fx_fusion.patterns.linear_sum.thin_matmuls import LARGE, THIN, Abreast, find_thin_matmuls
 from fx_fusion.patterns.sites.scan import Scan
-from fx_fusion.patterns.sites.site import Site, between
+from fx_fusion.patterns.sites.site import Site, between, why_not_in
 
 _Form = Linear[View] | Abreast[View]
 

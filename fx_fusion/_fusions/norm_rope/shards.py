@@ -11,7 +11,6 @@ from torch.fx import Node
 from fx_fusion._forms.form import tensors_of
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Fusion, Phase, register
-from fx_fusion._fusions.kernel import why_not_in
 from fx_fusion._fusions.norm_rope.fusion import NormRopeFusion
 from fx_fusion._fusions.norm_rope.rotation import rotate
 from fx_fusion.patterns.algebra.views import Op, View
@@ -20,7 +19,7 @@ from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.graph.sizes import Size
 from fx_fusion.patterns.norm_rope.shards import Shards, find_gathered_rotations, late_nodes
 from fx_fusion.patterns.sites.scan import Scan
-from fx_fusion.patterns.sites.site import Site
+from fx_fusion.patterns.sites.site import Site, why_not_in
 from fx_fusion.patterns.sites.widths import width_symbols
 
 _Site = Site[Shards[View]]

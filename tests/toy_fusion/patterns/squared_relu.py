@@ -12,6 +12,7 @@ def find_squared_relu(scan):
         relu, exponent = node.args
         if nodes.op(relu) is aten.relu and exponent == 2:
             form, shape = SquaredRelu(View.whole(relu.args[0])), nodes.shape(node)
-            output, subject = Output.reshaped(node, 0, shape), Subject.of("squared_relu", node)
+            output = Output.reshaped(node, result=0, shape=shape)
+            subject = Subject.of("squared_relu", node)
             site = Site(form, (output,), (subject,), core=frozenset({relu}))
             yield site.unless(None if len(shape) == 3 else "it has no batch")

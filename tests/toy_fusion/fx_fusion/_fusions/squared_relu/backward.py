@@ -1,14 +1,12 @@
 """`fx_fusion::squared_relu_backward`, and the gradient that calls it."""
 
-from fx_fusion._autograd.family import BackwardFamily, Speller, runs_in
+from fx_fusion._autograd.family import TOKENS_SECOND, BackwardFamily, Speller, runs_in
 from fx_fusion._autograd.formula import Formula
 from fx_fusion._fusions.squared_relu.form import SquareBackward, SquaredReluBackward
 from fx_fusion._fusions.squared_relu.op import SquaredReluFamily
 from fx_fusion._library.checks import require
 from fx_fusion._runtime.program import template
 from fx_fusion._runtime.tiling import Work, tile, widest_vector
-
-_TOKENS_SECOND = (1, 2, 0, 3)
 
 
 class SquaredReluBackwardFamily(BackwardFamily):
@@ -22,15 +20,16 @@ class SquaredReluBackwardFamily(BackwardFamily):
         return {piece.x_gradient: 2 * piece.gradient.float() * piece.x.float().relu()}
 
     def add_tasks(self, program, form, outputs):
-        results = [whole.permute(_TOKENS_SECOND) for (whole,) in outputs]
+        results = [whole.permute(TOKENS_SECOND) for (whole,) in outputs]
         for piece in form.pieces:
             batch, tokens, width = piece.x.shape
             vector = widest_vector(piece.x.dtype.itemsize, width)
-            (tiling,) = tile([Work((batch, runs_in(tokens, form.run), 1), width, vector, 2, 1)])
+            rows = batch, runs_in(tokens, form.run), 1
+            (tiling,) = tile([Work(rows, width, vector, chunks=2, items=1)])
             spell = Speller(program, tiling, results)
             run = spell.run(tokens, form.run)
             inputs = (
-                program.activation(x.permute(_TOKENS_SECOND)) for x in (piece.gradient, piece.x)
+                program.activation(x.permute(TOKENS_SECOND)) for x in (piece.gradient, piece.x)
             )
             parts = spell.tile, run, *inputs, spell.gradient(piece.x_gradient)
             program.add_task(template("SquaredReluBackward", *parts), tiling)
@@ -43,7 +42,7 @@ class SquaredReluFormula(Formula):
         return [form]
 
     def beyond_the_kernel(self, form):
-        return ()
+        return ()  # the kernel gives every gradient
 
     def reads(self, form):
         return [form.x]

@@ -26,11 +26,10 @@ class SquaredReluFamily(Family):
         return [[form.x.float().relu().square()]]
 
     def add_tasks(self, program, form, outputs):
-        *rows, width = form.x.shape
-        (tiling,) = tile(
-            [Work((1, *rows), width, widest_vector(form.x.dtype.itemsize, width), 2, 1)]
-        )
-        tensors = map(program.activation, (form.x, outputs[0][0]))
+        (*rows, width), ((out,),) = form.x.shape, outputs  # one result, of one piece
+        vector = widest_vector(form.x.dtype.itemsize, width)
+        (tiling,) = tile([Work((1, *rows), width, vector, chunks=2, items=1)])
+        tensors = map(program.activation, (form.x, out))
         program.add_task(template("SquaredRelu", program.tile(tiling), *tensors), tiling)
 
 
