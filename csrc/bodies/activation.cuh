@@ -1,15 +1,13 @@
 // Activations and gates, side by side along the channels, into one sink.
 #pragma once
 
-#include "core/grid.cuh"
-#include "ends/functions.cuh"
 #include "ends/sink.cuh"
 
 namespace fx_fusion {
 
-// Function(X) · Other, which are the kWidth columns of the result from kStart on. The loads run
-// kAhead chunks in front of the arithmetic, as all of a wide row's would not fit in registers.
-template <int kStart, int kWidth, int kAhead, class Function, class X, class Other>
+// X · Other, which are the kWidth columns of the result from kStart on. The loads run kAhead
+// chunks in front of the arithmetic, as all of a wide row's would not fit in registers.
+template <int kStart, int kWidth, int kAhead, class X, class Other>
 struct Columns {
   template <class Whole, class T>
   struct Part : Rounded<typename Whole::template Narrowed<kWidth>, T, kStart> {
@@ -38,10 +36,6 @@ struct Columns {
         if (tile.has_chunk(chunk)) {
           float values[N];
           X::unpack(values, x.at[0][chunk], tile.row(0), tile.column(chunk));
-#pragma unroll
-          for (float& value : values) {
-            value = T::kBytes == 2 ? Function::quick(value) : Function::precise(value);
-          }
           if constexpr (kPresent<Other>) {
             float factors[N];
             Other::unpack(factors, other.at[0][chunk], tile.row(0), tile.column(chunk));

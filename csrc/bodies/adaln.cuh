@@ -2,7 +2,6 @@
 #pragma once
 
 #include "bodies/norm.cuh"
-#include "core/grid.cuh"
 #include "ends/sink.cuh"
 
 namespace fx_fusion {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "bodies/norm_backward.cuh"
-#include "core/grid.cuh"
 
 namespace fx_fusion {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bodies/norm.cuh"
-#include "ends/gradient.cuh"
+#include "core/run.cuh"
 
 namespace fx_fusion {
 

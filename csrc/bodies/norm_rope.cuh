@@ -1,13 +1,13 @@
-// QK norm and RoPE of [batch, tokens, heads, channels]. Out may be X itself.
+// QK norm and RoPE of [batch, tokens, heads, channels]. The sink may write over X.
 #pragma once
 
 #include "bodies/norm.cuh"
 #include "bodies/rotation.cuh"
-#include "core/grid.cuh"
+#include "ends/sink.cuh"
 
 namespace fx_fusion {
 
-template <class Tile, class X, class Out, class Norm, class Rotation, bool kRotateFirst>
+template <class Tile, class X, class Sink, class Norm, class Rotation, bool kRotateFirst>
 struct NormRope {
   static __device__ __forceinline__ void run(const i64* words, u32 block) {
     // Finding the tile first saves a short launch some time, but takes registers that a norm needs.
@@ -25,7 +25,7 @@ struct NormRope {
       tile.assign(x);
       if constexpr (kPresent<Norm>) Norm::apply(tile);
     }
-    tile.template store<Out>();
+    drain<Sink>(tile);
   }
 };
 

@@ -3,7 +3,6 @@
 
 #include "bodies/norm_backward.cuh"
 #include "bodies/rotation.cuh"
-#include "core/grid.cuh"
 
 namespace fx_fusion {
 

@@ -1,7 +1,6 @@
 // Adds up the rows that a backward kernel wrote for its runs, in a fixed order.
 #pragma once
 
-#include "core/grid.cuh"
 #include "core/tile.cuh"
 
 namespace fx_fusion {

@@ -157,30 +157,4 @@ struct Coefficient {
   }
 };
 
-// An operand whose values are X · product(Scales) + Bias.
-template <class X, class Bias, class... Scales>
-struct Source : X {
-  template <int N>
-  static __device__ __forceinline__ void unpack(float (&values)[N],
-                                                const Packed<typename X::Type, N>& packed,
-                                                const Row& row, int column) {
-    X::unpack(values, packed, row, column);
-    (scale<Scales>(values, row, column), ...);
-    if constexpr (kPresent<Bias>) {
-      float bias[N];
-      Bias::evaluate(bias, row, column);
-#pragma unroll
-      for (int i = 0; i < N; ++i) values[i] += bias[i];
-    }
-  }
-
-  template <class Scale, int N>
-  static __device__ __forceinline__ void scale(float (&values)[N], const Row& row, int column) {
-    float factors[N];
-    Scale::evaluate(factors, row, column);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] *= factors[i];
-  }
-};
-
 }  // namespace fx_fusion

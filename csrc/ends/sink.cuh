@@ -1,4 +1,4 @@
-// Where a result goes: to memory as it is, as 8-bit codes with their scales, or both.
+// Where a result goes: to memory as it is, as 8-bit codes with their scales, or into sums.
 #pragma once
 
 #include "core/team.cuh"
@@ -182,9 +182,33 @@ __device__ __forceinline__ void drain(Tile& tile) {
       if (tile.has_chunk(chunk)) packed = packed.round(tile.values[0][chunk]);
     });
     Sink::take(tile, rounded);
-  } else {
+  } else if constexpr (kPresent<typename Sink::Kept>) {
     tile.template store<typename Sink::Kept>();
   }
 }
+
+// The sink of a run of tokens. It hands each on, and stores their sum in Sums, which may be Absent.
+template <class Tile, class Sink, class Sums>
+struct Summed {
+  Tile sum;
+
+  __device__ __forceinline__ explicit Summed(const Tile& run) : sum(run) {
+    sum.for_each_value([](float& x, int, int, int) { x = 0.f; });
+  }
+
+  __device__ __forceinline__ void take(Tile tile) {
+    if (kPresent<Sums> && tile.inside) sum.add(tile);
+    drain<Sink>(tile);
+  }
+
+  __device__ __forceinline__ void take_product(Tile tile, const Tile& other) {
+    tile.for_each_value([&](float& x, int item, int at, int i) { x *= other.values[item][at][i]; });
+    take(tile);
+  }
+
+  __device__ __forceinline__ void finish() {
+    if constexpr (kPresent<Sums>) sum.template store<Sums>();
+  }
+};
 
 }  // namespace fx_fusion

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from fx_fusion._ends import sinks
 from fx_fusion._ends.runs import LONGEST_RUN
 from fx_fusion._forms.form import ACTIVATION_DTYPES, Role, tensors_of
 from fx_fusion._forms.gradient import Gradient, NormBackward, gradients_of
@@ -20,7 +21,7 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling
 
 NO_STEP = "NoStep"
-TOKENS_SECOND = (1, 2, 0, 3)  # rows of `[batch, tokens]`, as `csrc/ends/gradient.cuh` has them
+TOKENS_SECOND = (1, 2, 0, 3)  # rows of `[batch, tokens]`, as `csrc/core/run.cuh` has them
 
 Values = dict[Gradient | None, Tensor]  # for each token. Under None is what nobody asked for
 
@@ -83,7 +84,7 @@ class BackwardFamily(Family[F]):
 
 
 class Speller:
-    """The types of `csrc/ends/gradient.cuh` and `csrc/bodies/norm_backward.cuh`, for one task."""
+    """The C++ types of one backward task: its run, its sinks and its norms."""
 
     def __init__(self, program: Program, tiling: Tiling, results: Sequence[Strided]) -> None:
         self.program, self.tiling, self.tile = program, tiling, program.tile(tiling)
@@ -94,8 +95,9 @@ class Speller:
 
     def gradient(self, gradient: Gradient | None) -> str:
         numbers = (gradient.result, gradient.sums) if gradient else (None, None)
-        outputs = (None if number is None else self._results[number] for number in numbers)
-        return template("Gradient", self.tile, *map(self.program.activation, outputs))
+        out, sums = (None if number is None else self._results[number] for number in numbers)
+        sink = sinks.plain(self.program, out)
+        return template("Summed", self.tile, sink, self.program.activation(sums))
 
     def norm(self, form: NormBackward[Strided] | None) -> str:
         if form is None:

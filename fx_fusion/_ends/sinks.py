@@ -79,6 +79,12 @@ def of_tokens(sink: Sink[Strided] | None, start: int, tokens: int) -> Sink[Strid
     return replace(sink, codes=replace(codes, given=given.narrow(-2, start, tokens)))
 
 
+def plain(program: Program, target: Strided | None) -> str:
+    """The `Sink` that only stores, or with None does nothing."""
+    dtype = target.dtype if target else torch.float32
+    return template("Sink", TYPES[dtype], program.activation(target), 0, ABSENT)
+
+
 def spell(
     program: Program,
     values: Sequence[tuple[torch.dtype, Sink[Strided] | None]],

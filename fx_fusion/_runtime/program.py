@@ -26,6 +26,9 @@ _MOST_UNITS = 2**31 - 2**24  # leaves the padding of the last round within the g
 
 _SOURCE = """\
 #include "bodies/{family}.cuh"
+#include "core/grid.cuh"
+#include "ends/sink.cuh"
+#include "ends/source.cuh"
 using namespace fx_fusion;
 
 {aliases}

@@ -13,7 +13,7 @@ from fx_fusion._fusions.activation.form import Activation, Columns
 from fx_fusion._library import checks, reference
 from fx_fusion._library.checks import require
 from fx_fusion._library.family import Family, Result
-from fx_fusion._runtime.program import Program, template
+from fx_fusion._runtime.program import TYPES, Program, template
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, vector_for_group
 
@@ -55,22 +55,20 @@ class ActivationFamily(Family[Activation[Strided]]):
     def add_tasks(
         self, program: Program, form: Activation[Strided], outputs: list[list[Strided]]
     ) -> None:
-        tiling, widths = _tiling(form), _widths(form)
-        starts = itertools.accumulate(widths, initial=0)
+        tiling, starts = _tiling(form), itertools.accumulate(_widths(form), initial=0)
         pieces = [
-            template(
-                "Columns",
-                start,
-                width,
-                _LOADS // 2 if piece.other else _LOADS,
-                FUNCTIONS[piece.function].in_cpp,
-                program.activation(piece.x, piece.source),
-                program.activation(piece.other, piece.other_source),
-            )
-            for piece, start, width in zip(form.pieces, starts, widths, strict=False)
+            _columns_type(program, piece, start, form.dtype)
+            for piece, start in zip(form.pieces, starts, strict=False)
         ]
         (sink,) = sinks.spell(program, [(form.dtype, form.sink)], [whole for (whole,) in outputs])
         program.add_task(template("Activation", program.tile(tiling), sink, *pieces), tiling)
+
+
+def _columns_type(program: Program, piece: Columns[Strided], start: int, dtype: torch.dtype) -> str:
+    function, ahead = FUNCTIONS[piece.function].in_cpp, _LOADS // 2 if piece.other else _LOADS
+    x = template("Activated", function, TYPES[dtype], program.activation(piece.x, piece.source))
+    other = program.activation(piece.other, piece.other_source)
+    return template("Columns", start, piece.x.shape[-1], ahead, x, other)
 
 
 def _widths(form: Activation[Strided]) -> list[int]:

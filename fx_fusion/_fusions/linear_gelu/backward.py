@@ -50,8 +50,9 @@ class ActivationBackwardFamily(BackwardFamily[ActivationBackward[Strided]]):
         for piece, tiling in zip(form.pieces, tilings, strict=True):
             spell = Speller(program, tiling, results)
             run = spell.run(piece.gradient.shape[-2], form.run)
-            tensors = (program.activation(_in_strips(x)) for x in (piece.gradient, piece.x))
-            parts = FUNCTIONS[piece.function].in_cpp, *tensors, spell.gradient(piece.x_gradient)
+            incoming, x = (program.activation(_in_strips(x)) for x in (piece.gradient, piece.x))
+            slopes = template("Slope", FUNCTIONS[piece.function].in_cpp, x)
+            parts = incoming, slopes, spell.gradient(piece.x_gradient)
             program.add_task(template("ActivationBackward", spell.tile, run, *parts), tiling)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from fx_fusion._ends import sinks
 from fx_fusion._forms.form import ACTIVATION_DTYPES, Role, tensors_of
 from fx_fusion._fusions.norm_rope.form import Heads, NormRope, Rotation
 from fx_fusion._fusions.norm_rope.rotation import rotate, rotation_type
@@ -59,9 +60,9 @@ class NormRopeFamily(Family[NormRope[Strided]]):
         tilings = tile([_work(piece, in_place=output is piece.x) for piece, output in pairs])
         for piece, output, tiling in zip(pieces, targets, tilings, strict=True):
             shape = program.tile(tiling)
-            tensors = program.activation(piece.x, piece.source), program.activation(output)
+            ends = program.activation(piece.x, piece.source), sinks.plain(program, output)
             steps = program.norm(piece.norm, tiling), rotation_type(program, piece.rotation, shape)
-            task = template("NormRope", shape, *tensors, *steps, piece.rotate_first)
+            task = template("NormRope", shape, *ends, *steps, piece.rotate_first)
             program.add_task(task, tiling)
 
 

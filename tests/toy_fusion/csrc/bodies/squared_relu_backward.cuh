@@ -1,8 +1,7 @@
 // The backward of relu(x)².
 #pragma once
 
-#include "core/grid.cuh"
-#include "ends/gradient.cuh"
+#include "core/run.cuh"
 
 namespace fx_fusion {
 

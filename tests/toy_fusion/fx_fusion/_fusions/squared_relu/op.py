@@ -1,5 +1,6 @@
 """`fx_fusion::squared_relu` and its in-place twin."""
 
+from fx_fusion._ends import sinks
 from fx_fusion._forms.form import ACTIVATION_DTYPES
 from fx_fusion._fusions.squared_relu.form import SquaredRelu
 from fx_fusion._library import checks
@@ -29,8 +30,8 @@ class SquaredReluFamily(Family):
         (*rows, width), ((out,),) = form.x.shape, outputs  # one result, of one piece
         vector = widest_vector(form.x.dtype.itemsize, width)
         (tiling,) = tile([Work((1, *rows), width, vector, chunks=2, items=1)])
-        tensors = map(program.activation, (form.x, out))
-        program.add_task(template("SquaredRelu", program.tile(tiling), *tensors), tiling)
+        ends = program.activation(form.x), sinks.plain(program, out)
+        program.add_task(template("SquaredRelu", program.tile(tiling), *ends), tiling)
 
 
 functional, in_place = SquaredReluFamily().define()

@@ -38,30 +38,6 @@ __device__ __forceinline__ void prefetch_next(Tile tile, u32 distance) {
   (tile.template prefetch<Sources>(), ...);
 }
 
-// Stores a gradient for each token in Out, and its sum for each run in Sums. Either may be Absent.
-template <class Tile, class Out, class Sums>
-struct Gradient {
-  Tile sum;
-
-  __device__ __forceinline__ explicit Gradient(const Tile& run) : sum(run) {
-    sum.for_each_value([](float& x, int, int, int) { x = 0.f; });
-  }
-
-  __device__ __forceinline__ void take(Tile tile) {
-    if (kPresent<Sums> && tile.inside) sum.add(tile);
-    if constexpr (kPresent<Out>) tile.template store<Out>();
-  }
-
-  __device__ __forceinline__ void take_product(Tile tile, const Tile& other) {
-    tile.for_each_value([&](float& x, int item, int at, int i) { x *= other.values[item][at][i]; });
-    take(tile);
-  }
-
-  __device__ __forceinline__ void finish() {
-    if constexpr (kPresent<Sums>) sum.template store<Sums>();
-  }
-};
-
 // Stands for a step that a site does not have.
 struct NoStep {
   using Input = Absent;
