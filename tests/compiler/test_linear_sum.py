@@ -268,6 +268,7 @@ def test_complex_matmuls_are_no_adapter(device):
     assert check(lambda x: x @ weight + x @ down.T @ up.T, x).ops == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="in 2.11, Dynamo cannot trace F.scaled_mm")
 def test_the_second_fp8_matmul_is_a_base_as_the_first_is():
     def model(x, weight, down, up):
         return fp8_linear_v2(x, weight) + low(x, down, up)

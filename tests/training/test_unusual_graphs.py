@@ -156,6 +156,7 @@ def test_nodes_that_inductor_made_before_autograd_cost_no_other_site():
     assert "adaln_backward" in check(model, *learned()).kernels
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="in 2.11, stock Inductor fails on it")
 def test_a_product_with_a_complex_number():
     def model(x):
         return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * 1j).flatten(-2)
