@@ -27,7 +27,7 @@ from fx_fusion._compiler.report import (
 from fx_fusion._config import current_settings
 from fx_fusion._torch import dry_run, tracing
 from fx_fusion._torch.stitching import Stitcher
-from fx_fusion.patterns.graph.nodes import namespace
+from fx_fusion.patterns.graph.nodes import our_calls
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -123,6 +123,6 @@ def _in_forward(graphs: Sequence[Graph], early: Sequence[Outcome]) -> list[Outco
     def key(call: Any) -> tuple[str, Any]:
         return place_of(call), call.args[-1]
 
-    ours = (node for graph in graphs for node in graph.nodes if namespace(node) == "fx_fusion")
+    ours = (node for graph in graphs for node in our_calls(graph))
     calls = {key(node): node for node in ours if isinstance(node.args[-1], str)}
     return [replace(each, call=calls.get(key(each.call))) for each in early]

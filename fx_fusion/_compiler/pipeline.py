@@ -17,10 +17,10 @@ from fx_fusion._autograd.probe import Probe, examples_of
 from fx_fusion._compiler import devices, safety_net
 from fx_fusion._compiler.decide import decide, decide_for_training
 from fx_fusion._compiler.find import Findings, find, kept
-from fx_fusion._compiler.gradient_storage import separate_gradients
 from fx_fusion._compiler.inplace import allow_in_place, inplace_map
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import launches, rewrite
+from fx_fusion._compiler.storage import separate_gradients, separate_results
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import FUSIONS, Fusion, Phase
 from fx_fusion._torch import attention, lowering
@@ -121,8 +121,9 @@ def _rewritten(found: Findings, rewrite: Callable[[Any], Mapping[Any, Node]]) ->
 
 def finish(graph: Graph, settings: Settings) -> None:
     """The second one, behind Inductor's own. It says how calls are to be lowered."""
-    ours = [node for node in graph.nodes if nodes.namespace(node) == "fx_fusion"]
-    for call in ours:
+    for call in nodes.our_calls(graph):
+        separate_results(call)
+    for call in (ours := nodes.our_calls(graph)):
         lowering.lower_directly(call)
     if ours:
         safety_net.note_rewrite(place_of(ours[0]))

@@ -21,13 +21,12 @@ def save_views_safely(graph: Graph) -> None:
     if backward := [x.form for x in calls_in(graph).values() if isinstance(x.form, Backward)]:
         for x in sorted({*_small_inputs(backward), *_written_inputs(graph)}):
             _save_a_copy(x)
-    calls = (node for node in graph.nodes if nodes.namespace(node) == "fx_fusion")
-    operands = {x for call in calls for x in call.all_input_nodes}
+    operands = {x for call in nodes.our_calls(graph) for x in call.all_input_nodes}
     for view in sorted(x for x in _with_bases(operands) if nodes.is_view(x) and nodes.is_tensor(x)):
         _restore_its_storage(view)
         # Autograd checks the version of a saved input, but not that of a saved view of one.
         is_of_an_input = min(_with_bases({view})).op == "placeholder"
-        if is_of_an_input or not nodes.fills_its_storage(view):
+        if is_of_an_input or not nodes.fills_its_storage(view) or 0 in nodes.strides(view):
             _take_it_again(view)
 
 
@@ -87,5 +86,7 @@ def _take_it_again(view: Node) -> None:
 
     So its base is saved, which the view would have kept alive anyway.
     """
-    view.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-    view.meta.setdefault("ac_graph_id", 0)
+    source = view.all_input_nodes[0]
+    for node in [view] if nodes.is_tensor(source) else [view, source]:  # a split cannot be saved
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+        node.meta.setdefault("ac_graph_id", 0)

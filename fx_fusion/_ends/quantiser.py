@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fx_fusion._forms.sink import Codes, Operation, Sink, Stored, outputs_of
+from fx_fusion._forms.sink import Codes, Operation, Sink, Stored, outputs_of, range_of
 
 _E4M3_OVERFLOW = 464  # half way from the largest number to the next, which is NaN
 _OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -62,9 +62,9 @@ def _encode(x: Tensor, factor: Tensor, codes: Codes[Tensor]) -> Tensor:
     x = x * factor if codes.multiply else x / factor
     x = x.to(codes.rounded_to or torch.float32).float()
     x = x.round() if codes.to_integer else x
-    x = x.maximum(codes.low.float()) if isinstance(codes.low, Tensor) else x
-    x = x.minimum(codes.high.float()) if isinstance(codes.high, Tensor) else x
-    x = x.clamp(*codes.bounds)
+    x = x if codes.low is None else x.maximum(_beside(x, codes.low))
+    x = x if codes.high is None else x.minimum(_beside(x, codes.high))
+    x = x.clamp(*range_of(codes.dtype)) if codes.saturate else x
     if codes.dtype == torch.int8:
         x = x.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
     elif codes.dtype == torch.float8_e4m3fn:

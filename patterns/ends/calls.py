@@ -49,7 +49,7 @@ class Call:
 
 def calls_in(graph: Graph) -> dict[Node, Call]:
     """Those with one node for each result that is read."""
-    found = (x for x in graph.nodes if nodes.namespace(x) == "fx_fusion" and _takes_a_form(x))
+    found = filter(_takes_a_form, nodes.our_calls(graph))
     return {x: call for x in found if len((call := Call(x)).results) == len(x.users) > 0}
 
 

@@ -89,12 +89,13 @@ def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
     step = in_place(Step(Element.whole(cast.all_input_nodes[0])))[-1]
     while _keeps_its_kind(node := step.node):
         number = constant(node.args[1]) if len(node.args) == 2 else None
-        if (side := _SIDES.get(op(node))) and number is not None and getattr(codes, side) is None:
+        side = _SIDES.get(op(node))
+        if side and number is not None and _is_open(codes, side, number):
             bound: Any = functools.reduce(rounded, (nodes.dtype(node), *step.rounded), number)
             if codes.to_integer and not bound.is_integer():
                 raise Limit("it clamps to a fraction, and then rounds to an integer")
             codes = replace(codes, **{side: bound})
-        elif side and (given := _float_input(step, codes)) and getattr(codes, side) is None:
+        elif side and (given := _float_input(step, codes)) and _is_open(codes, side, given):
             codes = replace(codes, **{side: given})
         elif node.target is aten.round.default and step.rounded <= {nodes.dtype(node)}:
             codes = replace(codes, to_integer=True)
@@ -107,6 +108,12 @@ def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
     return step, codes
 
 
+def _is_open(codes: Codes[Any], side: str, bound: Any) -> bool:
+    """The kernel clamps from below first. Bounds in tensors may cross, and then that matters."""
+    is_in_order = codes.low is None or not any(isinstance(x, View) for x in (codes.low, bound))
+    return getattr(codes, side) is None and is_in_order
+
+
 def _float_input(clamp: Step, codes: Codes[Any]) -> Any:
     """The bound, if it is the tensor that torch 2.16 makes of a float under `dynamic=True`."""
     bound: Any = clamp.node.args[-1]
@@ -115,8 +122,11 @@ def _float_input(clamp: Step, codes: Codes[Any]) -> Any:
         return None
     number = bound.args[0]
     is_a_float = nodes.is_real(number) and nodes.dtype(number) == torch.float64
-    is_wide = is_a_float and nodes.dtype(bound) == torch.float32 and not nodes.shape(number)
-    return View.whole(number) if is_wide else None
+    if not is_a_float or nodes.dtype(bound) != torch.float32 or nodes.shape(number):
+        return None
+    if op(number) is aten.mul and constant(number.args[0]) == -1:  # spelt anew for each layer
+        return View(number.args[1], ((aten.neg.default, ()),), ())
+    return View.whole(number)
 
 
 def _keeps_its_kind(node: Node) -> bool:

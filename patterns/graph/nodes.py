@@ -51,6 +51,10 @@ def namespace(node: Node) -> str:
     return getattr(node.target, "namespace", "")
 
 
+def our_calls(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if namespace(node) == "fx_fusion"]
+
+
 def value(node: Node) -> Any:
     return node.meta.get("val")
 

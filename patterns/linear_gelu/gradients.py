@@ -29,8 +29,7 @@ _VECTOR = 8  # narrower accesses would be slower than Inductor's
 
 def find_gelu_gradients(scan: Scan) -> Iterator[Site[ActivationBackward[View]]]:
     """Only on a device where the graph has a fused site already."""
-    ours = [node for node in scan.graph.nodes if nodes.namespace(node) == "fx_fusion"]
-    devices = {nodes.value(call.all_input_nodes[0]).device for call in ours}
+    devices = {nodes.value(call.all_input_nodes[0]).device for call in nodes.our_calls(scan.graph)}
     for total in scan.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         *_, result = nodes.origins(argument(total, "self"), nodes.RESHAPES)
         is_bias = _fits(result) and sum_of_rows(result, -2) is total

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from fx_fusion._fusions.norm_rope.form import Rotation
-from fx_fusion._torch.graphs import argument
+from fx_fusion._torch.graphs import Stage, argument, stage_of
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Axis, Fold, Index, frame
 from fx_fusion.patterns.algebra.operands import Operands, cheapest
@@ -236,9 +236,26 @@ def _table(
         )
         options[element] = Table(element, pair, backwards), signs
     try:
-        return options[cheapest(list(options))]
+        return options[cheapest(_as_saved(list(options)))]
     except Unproved:
         reason = (
             "the two results of a pair read different table tensors; keep cos in one, sin in one"
         )
         raise Unsupported(reason) from None
+
+
+def _as_saved(elements: list[Element]) -> list[Element]:
+    """In training, they end at a copy of an input, which eager mode and Inductor would save.
+
+    The input itself may be an inference tensor, or be written before the backward.
+    """
+    if not elements or stage_of((last := elements[-1].node).graph) is not Stage.PROBE:
+        return elements
+    *_, source = nodes.origins(last, nodes.MOVES - nodes.COPIES - nodes.JOINS)
+    copies = [
+        count
+        for count, each in enumerate(elements[:-1], 1)
+        if not nodes.is_view(each.node)
+        if nodes.dtype(each.node).itemsize <= nodes.dtype(last).itemsize
+    ]
+    return elements[: copies[-1]] if copies and source.op != "call_function" else elements

@@ -29,7 +29,6 @@ _DYNAMO = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": T
 _INDUCTOR = {"fx_graph_cache": False, "triton.autotune_pointwise": False}
 
 
-_CODE_STEPS = {torch.float8_e4m3fn: 32 / 448, torch.int8: 1 / 127}  # by which a rounding may differ
 _STEPS = 2  # of training, whose gradients accumulate
 
 
@@ -105,8 +104,8 @@ def differences(got, want, tolerance):
         if _kind(own) != _kind(eager):
             yield f"kind of {name}", Difference(f"{_kind(own)}, not {_kind(eager)}")
             continue
-        is_exact = not own.is_floating_point() and own.dtype not in _CODE_STEPS
-        limit = 0 if is_exact else tolerance + _CODE_STEPS.get(own.dtype, 0)
+        is_exact = not own.is_floating_point() and own.dtype != torch.int8
+        limit = 0 if is_exact else tolerance + _one_code(eager)
         if not (error := _error(own, eager)) <= limit:
             why = f"off by {error:.2g} of the largest"
             yield f"values of {name}", Difference(why, own.double().tolist(), limit)
@@ -120,6 +119,13 @@ def differences(got, want, tolerance):
         shares = share(tensors[first], tensors[second])
         if shares != share(eagers[first], eagers[second]):
             yield f"aliasing of {first} and {second}", Difference("joined" if shares else "parted")
+
+
+def _one_code(x):
+    """By which a rounding may differ, as a share of the largest value."""
+    if x.dtype == torch.int8:
+        return 1 / max(float(x.float().abs().max()), 1)
+    return 32 / 448 if x.dtype == torch.float8_e4m3fn else 0
 
 
 def overlap(first, second):

@@ -205,6 +205,13 @@ class Draft:
             self.pool.append(Value(name, value.examples, writable and inherited))
         return self.pool[-count:]
 
+    def again(self):
+        """Computes an unread result once more. A pass may take the two for one tensor."""
+        unread = [[each.name] for each in self.unread()]
+        alike = [rest for names, rest in map(split_assignment, self._statements) if names in unread]
+        require(alike)
+        self.let(self.rng.choice(alike))
+
     def finals(self, expression, count):
         """Like `unpack`, for results that are returned at once, and that no rule may read."""
         names = [f"t{self._count + number}" for number in range(count)]

@@ -55,6 +55,8 @@ def _write(draft, name):
     if draft.chance(0.5):  # this one shows a write that should not have reached it
         draft.attempt(_read, draft.rng.choice(draft.pool))
     extra = [draft.rng.choice(draft.pool)] if draft.chance(0.2) else []
+    if draft.chance(0.25):
+        draft.attempt(Draft.again)
     return draft.finish(name, [*draft.unread(), *extra])
 
 

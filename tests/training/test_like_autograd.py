@@ -18,7 +18,7 @@ from blocks import (
     rms_norm,
     tables,
 )
-from harness import DEVICES, everywhere, relative_error
+from harness import DEVICES, everywhere, ops_called, relative_error
 from trained import Graphs, check, step
 
 import fx_fusion
@@ -131,6 +131,18 @@ def test_a_copy_of_a_result_is_another_tensor():
     assert len({each.data_ptr() for each in results}) == 3
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("site", [gated, lambda x, y, gate, scale: [modulate(x, scale, gate)]])
+def test_two_equal_sites_give_two_tensors(site, device):
+    def model(*args):
+        return *site(*args), *site(*args)
+
+    args = learned(STREAM, STREAM, ROW, ROW, device=device)
+    got, want = (step(each, args) for each in (torch.compile(model, backend="fx_fusion"), model))
+    assert len({x.data_ptr() for x in got[0]}) == len(got[0])
+    assert_close(got, want)
+
+
 def test_one_parameter_is_a_gate_and_an_eps():
     def model(x, y, scale, number):
         total = x.sin() + number * y
@@ -204,6 +216,27 @@ def test_the_caller_may_write_a_scale_that_eager_does_not_save(spelling, device)
     assert_close(gradients(torch.compile(model, backend="fx_fusion")), gradients(model))
 
 
+COPIES_OF_A_TABLE = {
+    "cast": lambda table: table.bfloat16(),
+    "repeat": lambda table: table[..., : HEAD // 2].repeat(1, 1, 2),
+    "cat": lambda table: torch.cat([table[..., : HEAD // 2]] * 2, -1),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", COPIES_OF_A_TABLE)
+def test_a_table_that_the_model_copies_may_be_an_inference_tensor(name, device):
+    def model(x):
+        return norm_rope(heads(x), *map(COPIES_OF_A_TABLE[name], cached))
+
+    with torch.inference_mode():
+        cached = tables(device)
+    args = [torch.randn(STREAM, device=device, dtype=torch.bfloat16, requires_grad=True)]
+    compiled = torch.compile(model, backend="fx_fusion")
+    assert relative_error(step(compiled, args), step(model, args)) < 1e-2
+    assert "norm_rope_backward" in ops_called(step, compiled, args)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_write_to_an_input_that_is_saved_as_a_view_is_an_error(device):
     x, weight = learned(STREAM, (HEAD,), device=device)
@@ -264,3 +297,15 @@ def test_views_with_gaps_survive_a_hook_on_saved_tensors(device):
     with offloading(device):
         got = step(torch.compile(model, backend="fx_fusion"), args)
     assert relative_error(got, step(model, args)) < 1e-4
+
+
+@pytest.mark.filterwarnings("error:fx_fusion failed")
+def test_a_broadcast_part_of_an_unbind_survives_a_hook_on_saved_tensors():
+    def model(x, scale):
+        first, second = x.sin().unflatten(-1, (2, -1)).unbind(-2)
+        return first, modulate(second.expand(2, -1, -1, -1), scale, 0)
+
+    args = learned(STREAM, (2, BATCH, 1, WIDTH // 2))
+    with offloading("cpu"):
+        got = step(torch.compile(model, backend="fx_fusion"), args)
+    assert_close(got, step(model, args))

@@ -1,9 +1,6 @@
-"""Keeps the gradients that leave a backward graph apart.
+"""Keeps apart what leaves a graph. This runs behind the passes that merge calls or drop copies."""
 
-Autograd takes a gradient over as a leaf's `.grad` unless something else holds that very tensor. Two
-views of one result would so become one storage, and each accumulation would then add to both.
-"""
-
+import operator
 from collections import defaultdict
 from collections.abc import Container
 from typing import Any
@@ -11,13 +8,28 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fx_fusion._compiler.overlaps import are_disjoint, base_of
-from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.builder import Builder, refresh_views
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 
 
+def separate_results(call: Node) -> None:
+    """torch merges two equal calls that return lists, even if the caller gets both results."""
+    build, calls = Builder(call.graph), [call]
+    holders: dict[Any, list[Node]] = defaultdict(list)  # by the result's number
+    build.anchor = build.origin = call
+    for holder in sorted(user for user in call.users if user.target is operator.getitem):
+        if (rank := len(holders[holder.args[1]])) == len(calls):
+            calls.append(build.call(call.target, *call.args))  # type: ignore[arg-type]
+        holders[holder.args[1]].append(holder)
+        holder.update_arg(0, calls[rank])
+    for again in calls[1:]:
+        refresh_views(again)
+
+
 def separate_gradients(graph: Graph, with_twins: Container[Any]) -> None:
-    """Runs behind Inductor's passes, which drop a copy or merge two of them."""
+    """Autograd takes a gradient over as a leaf's `.grad` unless something else holds that very
+    tensor. Two views of one result would become one storage, and each step would add to both."""
     build, output = Builder(graph), graph.output_node()
     gradients: Any = output.args[0]
     returned: dict[Node, list[Node]] = defaultdict(list)  # by base
