@@ -25,7 +25,7 @@ from fx_fusion.patterns.graph.readers import (
     rigid_nodes,
     takes_any_strides,
 )
-from fx_fusion.patterns.graph.sizes import all_strides, as_size
+from fx_fusion.patterns.graph.sizes import all_strides, as_size, strides_that_matter
 
 # Ops that Inductor gives a buffer of their own. Others, such as index_put or a collective's wait,
 # can end up as their input.
@@ -158,17 +158,12 @@ def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
     memory = tensor.storage_offset(), tensor.untyped_storage().nbytes()
-    return *_strides(tensor), *map(as_size, memory)
-
-
-def _strides(tensor: torch.Tensor) -> list[Any]:
-    dims = zip(tensor.shape, tensor.stride(), strict=True)
-    return [as_size(stride) for size, stride in dims if as_size(size) != 1]
+    return *strides_that_matter(tensor), *map(as_size, memory)
 
 
 def _is_part_of(x: Node, base: Node) -> bool:
     """Whether `x` is a true view of `base`, in which no two elements are the same one."""
-    if 0 in _strides(nodes.value(x)):
+    if 0 in nodes.strides(x):
         return False
     while x is not base:
         if op(x) not in PARTITIONS:

@@ -17,8 +17,12 @@ from fx_fusion._torch import inductor
 
 BEFORE_AUTOGRAD, JOINT = "pre_grad_custom_pass", "joint_custom_post_pass"
 PRE, POST = "post_grad_custom_pre_pass", "post_grad_custom_post_pass"
-
-
+_OURS: dict[str, Callable[[Graph, Settings], list[pipeline.Outcome] | None]] = {
+    BEFORE_AUTOGRAD: pipeline.fuse_for_training,
+    JOINT: lambda graph, _: save_views_safely(graph),
+    PRE: pipeline.fuse,
+    POST: pipeline.finish,
+}
 Listener = Callable[[list[pipeline.Outcome]], None]
 
 
@@ -26,6 +30,7 @@ Listener = Callable[[list[pipeline.Outcome]], None]
 class _Pass(inductor.GraphPass):
     """Runs the user's own passes, and then ours. Equal passes let repeated blocks share code."""
 
+    hook: str | None  # with None, only the user's run
     settings: Settings
     theirs: tuple[Callable[..., Any], ...] = ()
     listener: Listener | None = None
@@ -35,13 +40,9 @@ class _Pass(inductor.GraphPass):
             inductor.run_pass(each, graph, context)
         outcomes = None
         with safety_net.under(graph, strict=self.settings.strict):
-            outcomes = stack.with_room(self.run, graph)
+            outcomes = self.hook and stack.with_room(_OURS[self.hook], graph, self.settings)
         if self.listener and outcomes:
             self.listener(outcomes)
-
-    def run(self, graph: Graph) -> list[pipeline.Outcome] | None:
-        """Our own part."""
-        return None
 
     def uuid(self) -> str | None:
         """None, which turns caching off, if one of the user's passes has no identity."""
@@ -49,31 +50,8 @@ class _Pass(inductor.GraphPass):
         if not all(theirs):
             return None
         twins = sorted(f"{op}:{twin}" for op, twin in inplace_map().items())
-        state = type(self).__name__, _sources.digest(), self.settings, nvrtc.why_unavailable()
+        state = self.hook, _sources.digest(), self.settings, nvrtc.why_unavailable()
         return hashlib.sha256(str((state, theirs, twins)).encode()).hexdigest()
-
-
-class TrainingPass(_Pass):
-    def run(self, graph: Graph) -> list[pipeline.Outcome]:
-        return pipeline.fuse_for_training(graph, self.settings)
-
-
-class JointPass(_Pass):
-    def run(self, graph: Graph) -> None:
-        save_views_safely(graph)
-
-
-class FusePass(_Pass):
-    def run(self, graph: Graph) -> list[pipeline.Outcome]:
-        return pipeline.fuse(graph, self.settings)
-
-
-class FinishPass(_Pass):
-    def run(self, graph: Graph) -> None:
-        pipeline.finish(graph, self.settings)
-
-
-_PASSES = {BEFORE_AUTOGRAD: TrainingPass, JOINT: JointPass, PRE: FusePass, POST: FinishPass}
 
 
 def options() -> dict[str, Any]:
@@ -90,7 +68,7 @@ def hooks(
 ) -> dict[str, Any]:
     """Each hook with our pass behind whatever `given`, or else Inductor's config, has there."""
     chained = {}
-    for name, kind in _PASSES.items():
+    for name in _OURS:
         present = given.get(name, getattr(inductor.config, name)) or ()
         chosen, theirs = settings, list[Any]()
         for each in present if isinstance(present, list | tuple) else (present,):
@@ -99,13 +77,13 @@ def hooks(
                 theirs += each.theirs
             else:
                 theirs.append(each)
-        chained[name] = kind(chosen, tuple(theirs), listener)
+        chained[name] = _Pass(name, chosen, tuple(theirs), listener)
     return chained
 
 
 def without_ours(given: Mapping[str, Any]) -> dict[str, Any]:
     """Each hook with only the user's own passes."""
     return {
-        name: _Pass(each.settings, each.theirs) if each.theirs else None
+        name: _Pass(None, each.settings, each.theirs) if each.theirs else None
         for name, each in hooks(current_settings(), given).items()
     }

@@ -7,11 +7,9 @@ whose calls cross a chunk's end so takes a page fault for each, which can double
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Graph
 
-
-def with_room(run: Callable[[Graph], Any], graph: Graph) -> Any:
-    return run(graph)
+def with_room(run: Callable[..., Any], *args: Any) -> Any:
+    return run(*args)
 
 
 # A chunk's size is a power of two, so this frame of 256 kB leaves as much free for its callees.

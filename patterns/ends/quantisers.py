@@ -15,7 +15,15 @@ from fx_fusion.patterns.algebra.index import Fold, Index, folded, frame
 from fx_fusion.patterns.algebra.trails import Rounded, Step, in_place, same_values
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.algebra.views import View
-from fx_fusion.patterns.ends.scales import Link, Operations, Peak, chain, constant, rounded
+from fx_fusion.patterns.ends.scales import (
+    Link,
+    Operations,
+    Peak,
+    chain,
+    constant,
+    float_input,
+    rounded,
+)
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 
@@ -95,7 +103,7 @@ def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
             if codes.to_integer and not bound.is_integer():
                 raise Limit("it clamps to a fraction, and then rounds to an integer")
             codes = replace(codes, **{side: bound})
-        elif side and (given := _float_input(step, codes)) and _is_open(codes, side, given):
+        elif side and (given := _variable_bound(step, codes)) and _is_open(codes, side, given):
             codes = replace(codes, **{side: given})
         elif node.target is aten.round.default and step.rounded <= {nodes.dtype(node)}:
             codes = replace(codes, to_integer=True)
@@ -114,19 +122,10 @@ def _is_open(codes: Codes[Any], side: str, bound: Any) -> bool:
     return getattr(codes, side) is None and is_in_order
 
 
-def _float_input(clamp: Step, codes: Codes[Any]) -> Any:
-    """The bound, if it is the tensor that torch 2.16 makes of a float under `dynamic=True`."""
-    bound: Any = clamp.node.args[-1]
+def _variable_bound(clamp: Step, codes: Codes[Any]) -> Any:
+    """From torch 2.16, a float that may change reaches the clamp in a tensor."""
     is_exact = nodes.dtype(clamp.node) == torch.float32 and not (clamp.rounded or codes.to_integer)
-    if not (is_exact and codes.dtype.is_floating_point and op(bound) is _CAST):
-        return None
-    number = bound.args[0]
-    is_a_float = nodes.is_real(number) and nodes.dtype(number) == torch.float64
-    if not is_a_float or nodes.dtype(bound) != torch.float32 or nodes.shape(number):
-        return None
-    if op(number) is aten.mul and constant(number.args[0]) == -1:  # spelt anew for each layer
-        return View(number.args[1], ((aten.neg.default, ()),), ())
-    return View.whole(number)
+    return float_input(clamp.node.args[-1]) if is_exact and codes.dtype.is_floating_point else None
 
 
 def _keeps_its_kind(node: Node) -> bool:

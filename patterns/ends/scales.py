@@ -123,31 +123,35 @@ def _operation(node: Node) -> tuple[Node, Operations] | None:
 
 
 def _number(value: Any, reader: Node) -> float | View | None:
-    """A constant, or the scalar input that a Python float becomes under `dynamic=True`."""
     dtype = nodes.dtype(reader)
     if (number := constant(value)) is not None:
         is_narrowed = isinstance(value, Node) or (
             op(reader) is aten.add and nodes.value(reader).is_cpu
         )
         return rounded(number, dtype) if is_narrowed else number
+    return float_input(value)
+
+
+def float_input(value: Any) -> View | None:
+    """The scalar input that a Python float becomes under `dynamic=True`, or its negative."""
     if not nodes.is_real(value) or nodes.shape(value):
         return None
     given = follow(Element.whole(value)).end
-    is_a_float = nodes.dtype(given.node) == torch.float64 and nodes.value(given.node).is_cpu
-    is_plain = given.node.op == "placeholder" and given.sign == 1 and not nodes.shape(given.node)
-    return (
-        View.whole(given.node)
-        if is_a_float and is_plain and given.rounded <= {torch.float32}
-        else None
+    is_negated = op(given.node) is aten.mul and constant(given.node.args[0]) == -1
+    node: Any = given.node.args[1] if is_negated else given.node
+    is_a_float = (
+        nodes.is_real(node) and nodes.dtype(node) == torch.float64 and node.op == "placeholder"
     )
+    is_plain = is_a_float and nodes.value(node).is_cpu and given.sign == 1 and not nodes.shape(node)
+    if not is_plain or not given.rounded <= {torch.float32}:
+        return None
+    return View(node, ((aten.neg.default, ()),) * is_negated, ())
 
 
 def _reciprocal(number: float | View) -> float | View:
-    return (
-        replace(number, ops=((aten.reciprocal.default, ()),))
-        if isinstance(number, View)
-        else 1 / number
-    )
+    if isinstance(number, View):
+        return replace(number, ops=(*number.ops, (aten.reciprocal.default, ())))
+    return 1 / number
 
 
 _KINDS: dict[Any, Any] = {

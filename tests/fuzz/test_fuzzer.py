@@ -23,9 +23,8 @@ from shrink import shrink
 from worker import Worker
 
 from fx_fusion._autograd import requests
-from fx_fusion._compiler import inplace, pipeline
+from fx_fusion._compiler import inplace, passes, pipeline
 from fx_fusion._compiler.ownership import Ownership
-from fx_fusion._compiler.passes import FusePass
 
 on_the_cpu = functools.partial(compare, device="cpu")
 
@@ -121,7 +120,7 @@ def test_falling_back_to_stock_inductor_is_a_failure(monkeypatch):
     def fall_back(*args):
         warnings.warn("fx_fusion is compiling with stock Inductor", stacklevel=1)
 
-    monkeypatch.setattr(FusePass, "run", fall_back)
+    monkeypatch.setitem(passes._OURS, passes.PRE, fall_back)
     (verdict,) = judge([program_of(SITE)], on_the_cpu)
     assert "compiling with stock Inductor" in verdict.faults[CRASH]
 
