@@ -18,6 +18,7 @@ from fx_fusion._compiler import devices, safety_net
 from fx_fusion._compiler.decide import decide, decide_for_training
 from fx_fusion._compiler.find import Findings, find, kept
 from fx_fusion._compiler.inplace import allow_in_place, inplace_map
+from fx_fusion._compiler.late_reads import read_before_writes
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import launches, rewrite
 from fx_fusion._compiler.storage import separate_gradients, separate_results
@@ -127,6 +128,7 @@ def finish(graph: Graph, settings: Settings) -> None:
         lowering.lower_directly(call)
     if ours:
         safety_net.note_rewrite(place_of(ours[0]))
+        read_before_writes(graph)
         if stage_of(graph) is Stage.BACKWARD:
             separate_gradients(graph, inplace_map())
     attention.give_one_layout(graph)

@@ -52,9 +52,14 @@ def pinnable(symbols: set[sympy.Symbol], graph: Graph) -> set[sympy.Symbol]:
     """
     if not (known := symbols & example_sizes().keys()):
         return known
-    writes = (x for x in graph.nodes if "auto_functionalized" in getattr(x.target, "__name__", ""))
+    writes = wrapped_writes(graph)
     written = [x.meta["val"] for node in writes for x in node.all_input_nodes if "val" in x.meta]
     return known - set(_promised_dynamic(_shape_env())) - set(free_symbols(written))
+
+
+def wrapped_writes(graph: Graph) -> list[Node]:
+    """The calls of custom ops that write, which stay functional until Inductor's last passes."""
+    return [x for x in graph.nodes if "auto_functionalized" in getattr(x.target, "__name__", "")]
 
 
 def pin(symbols: set[sympy.Symbol]) -> None:

@@ -22,6 +22,7 @@ Lowering = Callable[..., Any]
 
 _DIRECT_DEVICES = ("cuda",)
 _LOWERING = "fx_fusion_lowering"  # in a node's `meta`
+_STORED = "inductor_realize_to_strides"  # there too
 
 
 def lower_with(node: Node, lower: Lowering) -> None:
@@ -40,6 +41,11 @@ def as_concatenation(node: Node, stock: Callable[..., Any], matmuls: Sequence[An
     from fx_fusion._torch.matmuls import lower_concatenation
 
     return lower_concatenation(matmuls)
+
+
+def store(node: Node) -> None:
+    """Has Inductor compute the node where it stands, and not within its readers."""
+    node.meta[_STORED] = True
 
 
 @functools.cache
@@ -92,7 +98,12 @@ def lower_twin(
     args = _laid_out(node, args, exactly=torch.Tag.flexible_layout not in twin.tags)
     returned = _call(twin, *args, **kwargs)
     results = tree_leaves([[args[at] for at in written], returned if twin._schema.returns else []])
-    return [x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in results if x is not None]
+    boxes = [
+        x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in results if x is not None
+    ]
+    # If a later write wanted other strides where a size is 1, torch 2.11 would fail to schedule it.
+    pairs = zip(boxes, tree_leaves(node.meta["val"]), strict=True)
+    return [ir.try_match_insignificant_strides(x, _expressions(fake.stride())) for x, fake in pairs]
 
 
 def with_no_gaps(x: Any, order: Sequence[int]) -> Any:

@@ -80,7 +80,8 @@ def _stored(atom: Atom, operands: Operands) -> Element:
         is_readable = dtype in (*ACTIVATION_DTYPES, torch.int32) and step.sign == 1
         is_adjacent = views.memory_step(element, operands.channel) == 1
         is_real = not nodes.value(step.node).is_complex()
-        if is_stored and is_readable and is_adjacent and is_real and views.is_viewable(element):
+        is_whole = element.index.axes == atom.element.index.axes and views.is_viewable(element)
+        if is_stored and is_readable and is_adjacent and is_real and is_whole:
             return element
     raise Unproved("what it scales is not in memory, with adjacent channels")
 

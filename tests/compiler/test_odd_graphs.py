@@ -117,3 +117,43 @@ def test_a_linear_layer_with_no_input_channels(device):
     want = F.gelu(bias, approximate="tanh").expand(6, 16)
     torch.testing.assert_close(run_compiled(model, x, weight, bias).output, want)
     torch.testing.assert_close(torch.ops.fx_fusion.linear_gelu(bias, x, weight.T), want)
+
+
+def test_integers_that_are_broadcast_and_then_normalised(device):
+    def model(x, scale, shift):
+        wide = x.unsqueeze(1).expand(-1, 2, -1, -1).float()
+        return rms_norm(wide) * (1 + scale[:, None]) + shift[:, None]
+
+    x, scale, shift = modulation(device)
+    assert check(model, (x * 9).int(), scale, shift).ops
+
+
+@torch.library.custom_op("odd::double_", mutates_args=["x"], tags=[torch.Tag.needs_exact_strides])
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_work_behind_a_site_reads_an_input_before_a_custom_op_writes_it(device):
+    def model(x, base, weight, scale, shift, more, layer):
+        y = rms_norm((x + base).float()).bfloat16() * weight * (1 + scale) + (shift + more)
+        first, second = y.half(), y.half()
+        double_(shift)
+        return first, second @ layer, second
+
+    x, *others = (torch.randn(2, 4, 16, device=device).bfloat16() for _ in range(5))
+    inputs = x, others[0], x[:1, :1].clone(), *others[1:], x[0].T.half()
+    want = model(*(each.clone() for each in inputs))
+    compiled = run_compiled(model, *inputs)
+    assert compiled.ops and relative_error(compiled.output, want) < 1e-2
+
+
+def test_a_custom_op_writes_a_result_whose_size_depends_on_data(device):
+    def model(x, keep, cos, sin, weight):
+        q = x[:, keep].unflatten(-1, (HEAD, -1)).transpose(2, 3).contiguous()
+        q = norm_rope(q, cos[:1], sin[:1])
+        double_(q)
+        return q.flatten(2) @ weight
+
+    keep = torch.tensor([1, 0, 1, 1, 0, 1], device=device).bool()
+    inputs = modulation(device)[0][:1], keep, *tables(device), projection(device)
+    assert check(model, *inputs, fullgraph=True).ops == ["norm_rope_"]

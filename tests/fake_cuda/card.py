@@ -59,6 +59,10 @@ def _answer_for_the_device(arch):
     torch.accelerator.is_available = _always(False)
     torch._C._cuda_getDeviceCount = _always(0)
     fake_tensor.init_gpu_context = _always(None)
+    select = torch._C._select_conv_backend
+    torch._C._select_conv_backend = lambda input, *args, **kwargs: (
+        torch._C._ConvBackend.Cudnn if input.is_cuda else select(input, *args, **kwargs)
+    )
 
 
 def _answer_for_triton(arch):
