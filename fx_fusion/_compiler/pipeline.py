@@ -21,7 +21,7 @@ from fx_fusion._compiler.inplace import allow_in_place, inplace_map
 from fx_fusion._compiler.late_reads import read_before_writes
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import launches, rewrite
-from fx_fusion._compiler.storage import separate_gradients, separate_results
+from fx_fusion._compiler.storage import separate_gradients, separate_results, settle_unknown_strides
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import FUSIONS, Fusion, Phase
 from fx_fusion._torch import attention, lowering
@@ -129,6 +129,7 @@ def finish(graph: Graph, settings: Settings) -> None:
     if ours:
         safety_net.note_rewrite(place_of(ours[0]))
         read_before_writes(graph)
+        settle_unknown_strides(graph)
         if stage_of(graph) is Stage.BACKWARD:
             separate_gradients(graph, inplace_map())
     attention.give_one_layout(graph)

@@ -1,4 +1,4 @@
-"""Keeps apart what leaves a graph. This runs behind the passes that merge calls or drop copies."""
+"""The storage of what leaves a graph. This runs behind the passes that merge or drop nodes."""
 
 import operator
 from collections import defaultdict
@@ -9,6 +9,8 @@ from torch.fx import Graph, Node
 
 from fx_fusion._compiler.overlaps import are_disjoint, base_of
 from fx_fusion._fusions.builder import Builder, refresh_views
+from fx_fusion._torch import lowering
+from fx_fusion._torch.graphs import has_known_strides
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 
@@ -25,6 +27,13 @@ def separate_results(call: Node) -> None:
         holder.update_arg(0, calls[rank])
     for again in calls[1:]:
         refresh_views(again)
+
+
+def settle_unknown_strides(graph: Graph) -> None:
+    """Inductor restores no strides that depend on data. It guesses, from what else it stores."""
+    for result in filter(nodes.is_tensor, graph.output_node().all_input_nodes):
+        if not has_known_strides(result) and nodes.is_elementwise(base := base_of(result)):
+            lowering.lower_with(base, lowering.as_traced)
 
 
 def separate_gradients(graph: Graph, with_twins: Container[Any]) -> None:

@@ -101,16 +101,26 @@ def restrided_outputs(output: Node) -> set[Node]:
     results: Any = output.args[0]
     if not isinstance(results, list | tuple):
         return set()
-    visible = {at for at in output.meta.get(_VISIBLE, ()) if _has_known_strides(results[at])}
+    visible = {at for at in output.meta.get(_VISIBLE, ()) if has_known_strides(results[at])}
     others = {each for at, each in enumerate(results) if at not in visible}
     return {results[at] for at in visible} - others
 
 
-def _has_known_strides(result: Any) -> bool:
+def has_known_strides(result: Any) -> bool:
     """Inductor does not restore those that depend on data."""
     value = result.meta.get("val") if isinstance(result, Node) else None
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return not (is_dense and free_unbacked_symbols(value.stride()))  # type: ignore[union-attr]
+
+
+def memory_order(x: torch.Tensor) -> list[int]:
+    """The dimensions of a dense tensor, from the outermost in memory. This adds no guard."""
+
+    def rank(stride: Any) -> int:
+        size = expression(stride) if isinstance(stride, torch.SymInt) else sympy.Integer(stride)
+        return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(2**16))))
+
+    return sorted(range(x.dim()), key=lambda dim: -rank(x.stride(dim)))
 
 
 def mark_as_probe(graph: Graph) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from fx_fusion._library.family import OPS
 from fx_fusion._library.matmuls import SUMS
+from fx_fusion._torch.graphs import memory_order
 
 R = TypeVar("R")
 # Is given the node, Inductor's own lowering of its op, and its lowered arguments.
@@ -41,6 +42,11 @@ def as_concatenation(node: Node, stock: Callable[..., Any], matmuls: Sequence[An
     from fx_fusion._torch.matmuls import lower_concatenation
 
     return lower_concatenation(matmuls)
+
+
+def as_traced(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A lowering that stores a dense result in the order that tracing gave it."""
+    return with_no_gaps(stock(*args, **kwargs), memory_order(node.meta["val"])[::-1])
 
 
 def store(node: Node) -> None:

@@ -157,3 +157,14 @@ def test_a_custom_op_writes_a_result_whose_size_depends_on_data(device):
     keep = torch.tensor([1, 0, 1, 1, 0, 1], device=device).bool()
     inputs = modulation(device)[0][:1], keep, *tables(device), projection(device)
     assert check(model, *inputs, fullgraph=True).ops == ["norm_rope_"]
+
+
+def test_a_result_beside_a_site_keeps_strides_that_depend_on_data(device):
+    def model(x, keep, cos, sin):
+        q = x.contiguous()[:, keep]
+        return F.layer_norm(q.double(), (HEAD,)).float() * 2, norm_rope(q, cos[:1], sin[:1])
+
+    x = torch.randn(HEAD, 2, 1, 6, device=device).permute(2, 3, 1, 0)
+    inputs = x, torch.tensor([1, 0, 1, 1, 0, 1], device=device).bool(), *tables(device)
+    compiled = check(model, *inputs, fullgraph=True)
+    assert compiled.ops and compiled.output[0].is_contiguous()
