@@ -19,10 +19,12 @@ from benchmarks import (
     backward,
     blocks,
     compile_time,
+    decoders,
     host,
     launch,
     models,
     peers,
+    pipelines,
     pool,
     sites,
     tables,
@@ -40,6 +42,8 @@ GROUPS = [
     [Case("host", name, host.steps, own_process=True) for name in host.HOST]
     + [Case("host", name, launch.steps, own_process=True) for name in launch.LAUNCHES],
     [Case("models", name, models.steps, own_process=True) for name in models.MODELS],
+    [Case("decoders", name, decoders.steps, own_process=True) for name in decoders.DECODERS]
+    + [Case("pipelines", name, pipelines.steps, own_process=True) for name in pipelines.PIPELINES],
     [Case("compile", name, compile_time.steps, own_process=True) for name in compile_time.DEPTHS],
 ]
 CASES = [case for group in GROUPS for case in group]
@@ -47,7 +51,7 @@ SUITES = list(dict.fromkeys(case.suite for case in CASES))
 SUITES_WITH_USES = ("blocks", "models")
 VARIANTS = ["default", "all", *variants.NAMES, *peers.PEERS, "op", "op_in_place"]
 PACKAGES = "triton diffusers transformers torchao comfy-kitchen liger-kernel flashinfer-python"
-TIMES = ("us", "glue_us", "host_us", "step_ms")  # a suite's speed-up is of the first that it has
+TIMES = ("us", "glue_us", "host_us", "step_ms", "run_ms")  # a speed-up is of the first there is
 
 
 def parse() -> tuple[argparse.Namespace, list[Case]]:
@@ -106,7 +110,8 @@ def labelled(case: Case, result: dict[str, Row] | str) -> list[Row]:
     by_variant: dict[str, Row] = {"": {"failed": result}} if isinstance(result, str) else result
     baseline, rows = by_variant.get("inductor", {}), []
     for variant, row in by_variant.items():
-        key = next((key for key in TIMES if key in baseline), "")
+        times = ("total_us",) if case.suite == "decoders" else TIMES  # its convolutions change too
+        key = next((key for key in times if key in baseline), "")
         if row.get(key):
             row["speedup"] = baseline[key] / row[key]
         use = {"use": case.use} if case.suite in SUITES_WITH_USES else {}

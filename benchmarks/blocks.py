@@ -20,7 +20,7 @@ TURNS = 60  # for the total, where a gain of 0.2% is to show
 HOST_CALLS, FEWEST_HOST_TURNS, HOST_SECONDS = 3, 25, 2  # for each variant
 DRAWS = 4  # of the incoming gradient. In one, the error ratio of a small tensor varies by a tenth
 SLOW_SECONDS = 0.1  # Inductor's int8 weight-only matmul takes that long, and gets fewer turns
-# Inductor's glue ÷ ours, by use, block and card.
+# Inductor's glue ÷ ours, by use, block and card. Those of decoders are for the total.
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 BLOCKS = {
     "ltx2": (workloads.LTX2, "transformer_blocks.0"),
@@ -62,7 +62,7 @@ def load(name: str, device: str, tiny: bool) -> tuple[torch.nn.Module, Any, Any]
     raise RuntimeError(f"{name}: the model never called its block")
 
 
-def _profile(run: Callable[[], Any], device: str) -> Row:
+def profile(run: Callable[[], Any], device: str) -> Row:
     found = measure.kernels(run, device, REPEATS)
     parts = {kind: [each for each in found if kind_of(each.name) == kind] for kind in KINDS}
     return {
@@ -141,7 +141,7 @@ def steps(name: str, settings: Settings) -> Steps:
     yield None
 
     count = 1 if is_slow else ROUNDS
-    rounds = [{each: _profile(run, device) for each, run in runs.items()} for _ in range(count)]
+    rounds = [{each: profile(run, device) for each, run in runs.items()} for _ in range(count)]
     for variant, run in runs.items():
         samples = sorted((each[variant] for each in rounds), key=lambda row: row["glue_us"])
         rows[variant].update(samples[count // 2], total_us=totals[variant], **host[variant])

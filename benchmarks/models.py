@@ -27,13 +27,13 @@ def _blocks(model: Any) -> list[Any]:
     return [each for each in model.modules() if type(each).__name__ in model._repeated_blocks]
 
 
-def _load(name: str, depth: dict[str, int], settings: Settings) -> tuple[Any, workloads.Inputs]:
+def load(name: str, depth: dict[str, int], settings: Settings) -> tuple[Any, workloads.Inputs]:
     model, inputs = MODELS[name].load(depth, settings.device, settings.tiny)
     uses.apply(settings, _blocks(model), partial(model, **inputs))
     return model.train(uses.is_training(settings)), inputs
 
 
-def _step(
+def step_of(
     model: Any, inputs: workloads.Inputs, variant: str, device: str, graphs: bool = False
 ) -> Callable[[], Any]:
     """A step that first puts its variant's compiled blocks in, so that variants share weights."""
@@ -67,7 +67,7 @@ def _compile(name: str, settings: Settings, folder: Path) -> dict[str, Row]:
     Two layers compile to the same code as all of them, and leave room for other models.
     """
     device, workload = settings.device, MODELS[name]
-    model, inputs = _load(name, workload.layers(2), settings)
+    model, inputs = load(name, workload.layers(2), settings)
     model(**inputs)
     variants.warm_up_compiler(device)
     rows: dict[str, Row] = {}
@@ -77,7 +77,7 @@ def _compile(name: str, settings: Settings, folder: Path) -> dict[str, Row]:
         for variant in names:
             with variants.attempt(rows, variant) as row:
                 variants.use_caches_in(folder / variant)
-                row[column] = measure.seconds(_step(model, inputs, variant, device), device)
+                row[column] = measure.seconds(step_of(model, inputs, variant, device), device)
     return rows
 
 
@@ -85,17 +85,17 @@ def _time(name: str, settings: Settings, folder: Path, rows: dict[str, Row]) -> 
     variants.forget_tuning(folder)  # which shared the card with other workers
     device, workload = settings.device, MODELS[name]
     depth = workload.layers(2) if settings.tiny else workload.depth
-    model, inputs = _load(name, depth, settings)
-    want = [result.float() for result in _step(model, inputs, "eager", device)()]
+    model, inputs = load(name, depth, settings)
+    want = [result.float() for result in step_of(model, inputs, "eager", device)()]
     timers = {}
     for variant in [each for each, row in rows.items() if "failed" not in row]:
         with variants.attempt(rows, variant) as row:
             variants.use_caches_in(folder / variant)
-            step = _step(model, inputs, variant, device)
+            step = step_of(model, inputs, variant, device)
             step()  # compiles, which would count towards the peak
             row["peak_mib"] = measure.peak_mib(step, device)
             if settings.cuda_graphs:
-                step = _step(model, inputs, variant, device, graphs=True)
+                step = step_of(model, inputs, variant, device, graphs=True)
                 step()  # captures, so that the values below are those of a replay
             row["from_eager"] = measure.error(step(), want)
             timers[variant] = partial(measure.seconds, step, device)

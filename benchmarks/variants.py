@@ -39,20 +39,30 @@ def build(fn: Callable[..., Any], variant: str, device: str, *args: Any, **kwarg
 
 
 def build_for(step: Callable[[Any], Any], fn: Callable[..., Any], variant: str, device: str) -> Any:
-    """`fn` as `variant` runs it, compiled for the call that `step` makes of it.
-
-    Triton kernels are tuned by their first run. That is left to the caller, as tuning on a card
-    that other workers are using picks slow ones.
-    """
+    """`fn` as `variant` runs it, compiled for the call that `step` makes of it, but not tuned."""
     if variant == "eager":
         return fn
-    compiled = torch.compile(fn, dynamic=False, options=options(variant, device))
+    built = compiled(fn, variant, device)
     policy: AbstractContextManager[Any] = nullcontext()
     if variant == "forced":
         policy = mock.patch("fx_fusion._compiler.decide.why_slower", return_value=None)
-    with policy, mock.patch(RUN_TRITON, lambda *args, **kwargs: None):
-        step(compiled)
-    return compiled
+    with policy, untuned():
+        step(built)
+    return built
+
+
+def compiled(fn: Callable[..., Any], variant: str, device: str, dynamic: bool = False) -> Any:
+    if variant == "eager":
+        return fn
+    return torch.compile(fn, dynamic=dynamic, options=options(variant, device))
+
+
+def untuned() -> AbstractContextManager[Any]:
+    """Runs no Triton kernel, so results are garbage.
+
+    Each is tuned by its first run, which picks slow ones on a card that other workers are using.
+    """
+    return mock.patch(RUN_TRITON, lambda *args, **kwargs: None)
 
 
 @contextmanager

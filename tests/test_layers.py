@@ -13,9 +13,10 @@ PACKAGE = Path(fx_fusion.__file__).parent
 
 # What each layer may import, besides itself. A fusion and its finder count as one.
 _BASE = ["_sources", "_torch", "_forms", "_ends.functions"]
-_PATTERNS = [f"patterns.{x}" for x in ("graph", "algebra", "sites", "norm", "linear", "ends")]
+_SHARED = "graph", "algebra", "sites", "norm", "linear", "ends", "convolutions"
+_PATTERNS = [f"patterns.{x}" for x in _SHARED]
 _OPS = [*_BASE, "_runtime", "_library", "_ends"]
-_INTERFACE = [f"_fusions.{x}" for x in ("builder", "fusion", "kernel", "matmuls")]
+_INTERFACE = [f"_fusions.{x}" for x in ("builder", "fusion", "kernel", "matmuls", "timing")]
 _GRADIENTS = [f"_autograd.{x}" for x in ("family", "formula", "requests")]
 LAYERS = {
     "_sources": [],

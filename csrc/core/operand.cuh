@@ -32,10 +32,11 @@ constexpr bool kPresent = true;
 template <>
 constexpr bool kPresent<Absent> = false;
 
-// The three leading indices of a row. A thread holds several rows that differ in `item` only.
+// The leading indices of a row. A thread holds several rows that differ in `item` only.
 struct Row {
   const i64* words;
   u32 first, second, item;
+  u32 outer = 0;  // in front of the others, for tensors of five dimensions
 };
 
 // A float that arrives by value.
@@ -46,9 +47,10 @@ struct Scalar {
   }
 };
 
-// A strided tensor. Word kPointer is its address. From kAt on come an offset, three row strides
-// and the column stride, all in bytes. Every row starts at a multiple of kAlign. Dimensions in
-// front of the last kRank are broadcast. With kBlockLoops, a whole block takes rows in turn.
+// A strided tensor. Word kPointer is its address. From kAt on come an offset, three row strides,
+// the column stride and any outer stride, all in bytes. Every row starts at a multiple of kAlign.
+// Dimensions in front of the last kRank are broadcast. With kBlockLoops, a whole block takes rows
+// in turn.
 template <class T, int kPointer, int kAt, int kRank, int kAlign, bool kDense, bool kVariesByItem,
           bool kBlockLoops>
 struct Operand {
@@ -58,6 +60,7 @@ struct Operand {
   static __device__ __forceinline__ char* address(const Row& row) {
     const i64* at = row.words + kAt;
     i64 offset = at[0];
+    if constexpr (kRank >= 5) offset += row.outer * at[5];
     if constexpr (kRank >= 4) offset += row.first * at[1];
     if constexpr (kRank >= 3) offset += row.second * at[2];
     if constexpr (kVaries) offset += row.item * at[3];
@@ -122,6 +125,21 @@ struct PerRow {
     const float value = Tensor::value(row);
 #pragma unroll
     for (int i = 0; i < N; ++i) sum[i] += value;
+  }
+};
+
+// An operand with one value for each kGroup neighbouring columns.
+template <int kGroup, class Tensor>
+struct PerGroup {
+  static constexpr bool kVaries = Tensor::kVaries;
+
+  template <int N>
+  static __device__ __forceinline__ void add_to(float (&sum)[N], const Row& row, int column) {
+    constexpr int kAlike = kGroup % N == 0 ? N : kGroup % 4 == 0 ? 4 : kGroup % 2 == 0 ? 2 : 1;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sum[i] += Tensor::template load<1>(row, u32(column + i / kAlike * kAlike) / kGroup)[0];
+    }
   }
 };
 

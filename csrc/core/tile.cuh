@@ -65,8 +65,8 @@ struct Tile {
   // Threads past the edge keep running, for the shuffles and barriers. They get a valid position,
   // so that only stores need a guard.
   __device__ __forceinline__ Row row(int item) const {
-    const u32 index = origin.item + item;
-    return {origin.words, origin.first, origin.second, has_index(item) ? index : items - 1};
+    const u32 index = has_index(item) ? origin.item + item : items - 1;
+    return {origin.words, origin.first, origin.second, index, origin.outer};
   }
 
   __device__ __forceinline__ bool has_index(int item) const {

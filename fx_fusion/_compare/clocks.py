@@ -12,11 +12,14 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 # The first match wins. Inductor names its kernels after their neighbours, attention included.
-# A matmul with a GELU epilogue is a matmul.
+# A matmul with a GELU epilogue is a matmul, and so is a convolution.
 KINDS = {
     "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion"),
     "attention": re.compile(r"flash|fmha|sdpa|attention", re.I),
-    "matmul": re.compile(r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|int8pack|^triton_tem", re.I),
+    "matmul": re.compile(
+        r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|int8pack|^triton_tem|fprop|dgrad|convolve",
+        re.I,
+    ),
 }
 
 

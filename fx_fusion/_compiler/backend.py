@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fx_fusion._compiler import passes
 from fx_fusion._compiler.compilation import compile_fused
-from fx_fusion._torch import wrappers
+from fx_fusion._config import config
+from fx_fusion._torch import comparisons, wrappers
 
 Options = Mapping[str, Any] | None
 
@@ -38,4 +40,11 @@ class Backend:
         return "backend"
 
 
+def _has_our_passes(compiler: Any) -> bool:
+    if isinstance(compiler, Mapping):
+        return config.enabled or passes.are_among(compiler)
+    return str(getattr(compiler, "__module__", None)).startswith(__package__)  # `explain` has one
+
+
 backend = Backend()
+comparisons.trace_through(_has_our_passes)

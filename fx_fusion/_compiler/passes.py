@@ -81,6 +81,10 @@ def hooks(
     return chained
 
 
+def are_among(given: Mapping[str, Any]) -> bool:
+    return isinstance(given.get(PRE), _Pass)
+
+
 def without_ours(given: Mapping[str, Any]) -> dict[str, Any]:
     """Each hook with only the user's own passes."""
     return {

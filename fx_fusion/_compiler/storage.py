@@ -33,7 +33,7 @@ def settle_unknown_strides(graph: Graph) -> None:
     """Inductor restores no strides that depend on data. It guesses, from what else it stores."""
     for result in filter(nodes.is_tensor, graph.output_node().all_input_nodes):
         if not has_known_strides(result) and nodes.is_elementwise(base := base_of(result)):
-            lowering.lower_with(base, lowering.as_traced)
+            lowering.keep_layout(base)
 
 
 def separate_gradients(graph: Graph, with_twins: Container[Any]) -> None:

@@ -10,11 +10,12 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._forms.form import map_tensors, tensors_of
-from fx_fusion._torch import inductor, sizes
-from fx_fusion.patterns.algebra.views import Op, View
+from fx_fusion._torch import inductor, lowering, sizes
+from fx_fusion._torch.graphs import memory_order
+from fx_fusion.patterns.algebra.views import Op, View, is_dense
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
-from fx_fusion.patterns.graph.readers import exact_nodes
+from fx_fusion.patterns.graph.readers import BY_STORAGE, exact_nodes
 from fx_fusion.patterns.graph.sizes import all_strides, as_size
 from fx_fusion.patterns.sites.site import Output, Site
 
@@ -72,13 +73,46 @@ class Builder:
         return self.successors.get(node, node)
 
     def replace(self, output: Output, successor: Node) -> None:
-        node, successor = output.node, self.standing_in(output.node, successor)
-        if output.readers:
-            node.replace_all_uses_with(successor, output.readers.__contains__)
-        else:
-            node.replace_all_uses_with(successor)
-            self.successors[node] = successor
-        refresh_views(successor)
+        node, users = output.node, set(output.readers or output.node.users)
+        seen = self._copied_for(node, users, successor) if output.is_copied else successor
+        seen = self.standing_in(node, seen)
+        node.replace_all_uses_with(seen, users.__contains__)
+        if not output.readers:
+            self.successors[node] = successor if output.is_copied else seen
+        refresh_views(seen)
+
+    def _copied_for(self, node: Node, users: Iterable[Node], x: Node) -> Node:
+        """`x` with the strides of `node`. Users that only lay it out as `x` is get `x` itself."""
+        for user in users:
+            if nodes.op(user) is aten.clone and nodes.strides(user) == nodes.strides(x):
+                user.update_arg(0, x)
+        order = memory_order(nodes.value(node))
+        if nodes.strides(x) == nodes.strides(node):
+            if nodes.fills_its_storage(x):
+                return x
+            x = self.copy(x, order[::-1])  # or Inductor drops the next, and a part holds the whole
+        copy = self.copy(x, order)
+        if any(nodes.op(each) in BY_STORAGE for each in nodes.consumers(node, _is_plain_view)):
+            lowering.keep_layout(copy if nodes.is_elementwise(copy) else copy.all_input_nodes[0])
+        return copy
+
+    def copy(self, x: Node, order: Sequence[int]) -> Node:
+        """A dense copy, with these dimensions from the outermost in memory."""
+        dense = {"memory_format": torch.contiguous_format}
+        if list(order) == sorted(order):
+            return self.call(aten.clone.default, x, **dense)
+        copy = self.call(aten.clone.default, self.call(aten.permute.default, x, order), **dense)
+        return self.call(aten.permute.default, copy, [*map(order.index, range(len(order)))])
+
+    def channels_last(self, x: Node) -> Node:
+        """`x` in memory, with dimension 1 innermost."""
+        order = (0, *range(2, nodes.value(x).dim()), 1)
+        if not is_dense(x, order):
+            layout = torch.channels_last if len(order) == 4 else torch.channels_last_3d
+            x = self.shared(aten.clone.default, x, memory_format=layout)
+        if nodes.is_elementwise(x):
+            lowering.keep_layout(x)
+        return x
 
     def standing_in(self, node: Node, successor: Node) -> Node:
         """`successor`, with all of the strides of `node` where control flow will compare them."""
@@ -156,6 +190,10 @@ class Builder:
                 ):
                     sources.setdefault(size, []).append((node, dim))
         return sources
+
+
+def _is_plain_view(node: Node) -> bool:
+    return nodes.is_view(node) and nodes.op(node) not in BY_STORAGE
 
 
 def refresh_views(node: Node) -> None:

@@ -30,6 +30,13 @@ class Phase(enum.IntEnum):
     SINKS = enum.auto()
     TOTALS = enum.auto()
     LAYERS = enum.auto()
+    TAPS = enum.auto()  # this and the next four rewrite a convolution, one after the other
+    PADDING = enum.auto()
+    UPSAMPLES = enum.auto()
+    WIDTHS = enum.auto()
+    LAYOUTS = enum.auto()
+    MOMENTS = enum.auto()
+    WINDOWS = enum.auto()
     HEADS = enum.auto()
     ROWS = enum.auto()
     ACTIVATIONS = enum.auto()

@@ -57,7 +57,7 @@ def template(name: str, *arguments: str | int | bool) -> str:
     return f"{name}<{', '.join(spelled)}>"
 
 
-def _divisor(number: int) -> tuple[int, int, int]:
+def divisor(number: int) -> tuple[int, int, int]:
     """The words of `Division` in `csrc/core/operand.cuh`."""
     number = max(number, 1)
     shift = (number - 1).bit_length()
@@ -81,10 +81,15 @@ class Program:
         self._tasks: list[tuple[str, Tiling]] = []
         self._block_loops = False
 
+    def words(self, *words: int) -> int:
+        """Appends them, and gives the place of the first."""
+        self._words += words
+        return len(self._words) - len(words)
+
     def tile(self, tiling: Tiling) -> str:
         work = tiling.work
         first, *others = work.sizes
-        at = self._append(*others, *_divisor(first), *_divisor(tiling.groups))
+        at = self.words(*others, *divisor(first), *divisor(tiling.groups))
         shape = (work.width, work.vector, tiling.lanes, tiling.chunks, tiling.items, work.half)
         traits = tiling.is_even, "Role::streamed" if work.streams else "Role::activation"
         return self._alias("Tile", template("Tile", at, tiling.threads, *shape, *traits))
@@ -92,20 +97,20 @@ class Program:
     def run(self, tiling: Tiling, tokens: int, runs: int, length: int) -> str:
         """Precedes the operands that are read in its loop."""
         self._block_loops = length > 1 and tiling.lanes == tiling.threads
-        return template("Run", self._append(tokens, runs, length), length > 1)
+        return template("Run", self.words(tokens, runs, length), length > 1)
 
     def scalar(self, value: float | None) -> str:
         if value is None:
             return ABSENT
         rounded = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()
-        return template("Scalar", self._append(*struct.unpack("I", struct.pack("f", rounded))))
+        return template("Scalar", self.words(*struct.unpack("I", struct.pack("f", rounded))))
 
     def operand(self, tensor: Strided | None, *, varies: bool | None = None) -> str:
         if tensor is None:
             return ABSENT
         *rows, step = tensor.broadcast_strides(4)
         offset = tensor.offset * tensor.dtype.itemsize
-        at = self._append(offset, *rows, step)
+        at = self.words(offset, *rows[-3:], step, *rows[:-3])
         dense = step == tensor.dtype.itemsize
         alignment = alignment_of([tensor.alignment, offset, *rows])
         varies = rows[-1] != 0 if varies is None else varies
@@ -123,10 +128,11 @@ class Program:
             return operand
         return template("Source", operand, *map(self.coefficient, (source.bias, *source.scales)))
 
-    def coefficient(self, coefficient: Coefficient[Strided] | None) -> str:
+    def coefficient(self, coefficient: Coefficient[Strided] | None, group: int = 1) -> str:
+        """With a `group`, each of its columns serves that many of the tile's."""
         if coefficient is None:
             return ABSENT
-        terms = [self._term(term) for term in coefficient.terms]
+        terms = [self._term(term, group) for term in coefficient.terms]
         constant = self.scalar(coefficient.constant or None)
         return template("Coefficient", constant, coefficient.tanh, *terms)
 
@@ -155,9 +161,9 @@ class Program:
         rounds = max(
             (-(-n // share) for n, share in zip(counts, shares, strict=True) if n), default=0
         )
-        at = self._append(*_divisor(sum(shares)))
+        at = self.words(*divisor(sum(shares)))
         for share, count in zip(shares, counts, strict=True):
-            self._append(share, count)
+            self.words(share, count)
         name, threads = f"fx_fusion_{self._family}", tilings[0].threads
         source = _SOURCE.format(
             family=self._family,
@@ -170,16 +176,12 @@ class Program:
         blocks = rounds * sum(shares)
         return Launch(name, source, blocks, threads, self._pointers, tuple(self._words))
 
-    def _term(self, term: Strided | Choice[Strided]) -> str:
+    def _term(self, term: Strided | Choice[Strided], group: int) -> str:
         if isinstance(term, Choice):
             return template("Choice", *map(self.operand, (term.mask, term.chosen, term.otherwise)))
-        return (
-            self.operand(term) if term.varies_by_column else template("PerRow", self.scalars(term))
-        )
-
-    def _append(self, *words: int) -> int:
-        self._words += words
-        return len(self._words) - len(words)
+        if not term.varies_by_column:
+            return template("PerRow", self.scalars(term))
+        return template("PerGroup", group, self.scalars(term)) if group > 1 else self.operand(term)
 
     def _alias(self, stem: str, spelled: str) -> str:
         name = f"{stem}{len(self._tasks)}"

@@ -44,8 +44,16 @@ def as_concatenation(node: Node, stock: Callable[..., Any], matmuls: Sequence[An
     return lower_concatenation(matmuls)
 
 
-def as_traced(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A lowering that stores a dense result in the order that tracing gave it."""
+def keep_layout(node: Node) -> None:
+    """Has Inductor store a dense, elementwise result in the order of its fake value."""
+    lower_with(node, _as_traced)
+
+
+def keeps_layout(node: Node) -> bool:
+    return node.meta.get(_LOWERING) is _as_traced
+
+
+def _as_traced(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return with_no_gaps(stock(*args, **kwargs), memory_order(node.meta["val"])[::-1])
 
 

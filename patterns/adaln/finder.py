@@ -92,7 +92,7 @@ class _Finder:
         self._norm_of: dict[Node, Node] = {}  # by modulation
         self._roots: dict[Node, list[Node]] = {}
         for norm, statistic in norms.items():
-            modulations, is_read_plain = find_modulations(norm, statistic.width)
+            modulations, is_read_plain = find_modulations(norm, statistic.rows.width)
             self._norm_of |= dict.fromkeys(modulations, norm)
             self._roots[norm] = modulations + [norm] * is_read_plain
         self._stops = {*norms, *self._norm_of}
@@ -125,7 +125,7 @@ class _Finder:
         if any(nodes.shape(end) != nodes.shape(ends[0]) for end in ends):
             raise Unproved("its results differ in shape")
         ends = [self._as_drained(end) for end in ends]
-        axes = rows_of_width(nodes.shape(ends[0]), self._norms[norm].width)
+        axes = rows_of_width(nodes.shape(ends[0]), self._norms[norm].rows.width)
         with trying("AdaLN with its residual sum", ends[0]):
             return self._assemble(ends, *self._describe(ends, axes, with_residual=True))
         return self._assemble(ends, *self._describe(ends, axes, with_residual=False))

@@ -139,6 +139,13 @@ def is_row_major(node: Node) -> bool:
     return lies_densely(node, Index.over(axes), axes)
 
 
+def is_dense(node: Node, order: Sequence[int]) -> bool:
+    """Whether it has no gaps, with these dimensions from the outermost in memory."""
+    axes = frame(nodes.shape(node))
+    whole, steps = Element(node, Index.over(axes)), Index.over([axes[dim] for dim in order]).terms
+    return all(memory_step(whole, axis) == step for axis, step in steps)
+
+
 def extent(element: Element) -> Size:
     """How many different values the element takes."""
     return product(axis.size for axis in element.index.axes)

@@ -30,6 +30,7 @@ REDUCTIONS = {
     aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min,
     aten.any, aten.prod, aten.cumsum,
 }  # fmt: skip
+BY_STORAGE = {aten.as_strided, aten.as_strided_scatter}  # these may see what lies beside a view
 _COMPUTATIONS = {*ATTENTION, *REDUCTIONS, aten.convolution, prims.fma}
 _WRITES = {aten.copy_, aten.index_put, aten.index_put_}
 # Not `view`, `view_as_complex` or `as_strided`, which need certain strides.

@@ -33,8 +33,10 @@ class NormMatch:
 
 
 def find_norms(graph: Graph) -> Norms:
-    statistics = (statistic_at(node) for node in graph.nodes if nodes.is_real(node))
-    return {root: each for each in statistics if each for root in _roots(each.node, each)}
+    """Those over the last dimensions."""
+    found = (statistic_at(node) for node in graph.nodes if nodes.is_real(node))
+    statistics = (each for each in found if each and each.rows.step == 1)
+    return {root: each for each in statistics for root in _roots(each.node, each)}
 
 
 def norm_at(result: Step, statistic: Statistic, operands: Operands) -> NormMatch:
@@ -48,7 +50,7 @@ def norm_at(result: Step, statistic: Statistic, operands: Operands) -> NormMatch
 
     The axes that the result has and `r` lacks are those that it is normalised over.
     """
-    inputs = {statistic.node, *nodes.origins(statistic.source, _FROM_ONE)}
+    inputs = {statistic.node, *nodes.origins(statistic.rows.source, _FROM_ONE)}
     expansion = Expansion(
         opens=lambda node: not reduction_of(node) and nodes.feeds(inputs, node, _INSIDE_A_NORM),
         stops={statistic.node},
@@ -61,9 +63,9 @@ def norm_at(result: Step, statistic: Statistic, operands: Operands) -> NormMatch
     row = scaler.element.index
     reduced = sorted(result.element.index.axes - row.axes, key=lambda axis: axis.name)
     within = Index.over(reduced)
-    if scaler.inverse != statistic.is_reciprocal or within.last + 1 != statistic.width:
+    if scaler.inverse != statistic.is_reciprocal or within.last + 1 != statistic.rows.width:
         raise Unproved("the statistic does not divide whole rows")
-    source = Element(statistic.source, row * statistic.width + within)
+    source = statistic.rows.element(row, within)
     x = follow(source).exact[-1]
 
     weights, means, biases = [], [], []
@@ -147,10 +149,10 @@ def _with_more_affine(node: Node, statistic: Statistic) -> Node | None:
 
 
 def _is_norm(node: Node, statistic: Statistic) -> bool:
-    if not nodes.is_real(node) or nodes.numel(node) != nodes.numel(statistic.source):
+    if not nodes.is_real(node) or nodes.numel(node) != nodes.numel(statistic.rows.source):
         return False
     axes = frame(nodes.shape(node))
-    sources = filter(nodes.is_float, nodes.origins(statistic.source, _FROM_ONE))
+    sources = filter(nodes.is_float, nodes.origins(statistic.rows.source, _FROM_ONE))
     dtypes = map(nodes.dtype, sources)
     operands = Operands(min(dtypes, key=lambda dtype: dtype.itemsize), axes[-1])
     with trying("norm", node):

@@ -25,19 +25,27 @@ from fx_fusion.patterns.algebra.trails import (
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op
-from fx_fusion.patterns.graph.sizes import Size, product
+from fx_fusion.patterns.graph.sizes import Size, product, times
 
 _REDUCTIONS = {aten.sum, aten.mean, aten.var, aten.var_mean}
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """Element `i` of its node is `weight` times the sum, or variance, of row `i` of `source`."""
+    """Element `i` of its node is `weight` times the sum, or variance, of row `i` of `source`.
+
+    The values of a row lie `step` apart, as a pixel's channels do.
+    """
 
     source: Node
     width: int
     weight: float
     is_variance: bool
+    step: Size = 1
+
+    def element(self, row: Index, within: Index) -> Element:
+        outer, inner = row.divide(self.step)
+        return Element(self.source, (outer * self.width + within) * self.step + inner)
 
 
 @dataclass(frozen=True)
@@ -47,15 +55,14 @@ class Statistic:
     node: Node
     is_reciprocal: bool
     kind: NormKind
-    source: Node
-    width: int
+    rows: Reduction  # with the tensor that is normalised as its source
     eps: float | Element
     gain: float
     rounded: Rounded
 
 
 def reduction_of(node: Node) -> Reduction | None:
-    """`node` as a reduction over the last dimensions. A symbolic width gives None."""
+    """`node` as a reduction over neighbouring dimensions. A symbolic width gives None."""
     call: Any = node.args[0] if op(node) is operator.getitem else node
     is_variance = op(node) is aten.var or (op(call) is aten.var_mean and bool(node.args[1] == 0))
     if op(call) not in _REDUCTIONS:
@@ -63,8 +70,8 @@ def reduction_of(node: Node) -> Reduction | None:
     source, dims = argument(call, "self"), argument(call, "dim")
     if not dims or not nodes.is_real(source):
         return None
-    width = trailing_width(source, dims)
-    if not isinstance(width, int) or width == 0:
+    width, step = _span(source, dims) or (None, 0)
+    if not isinstance(width, int) or 0 in (width, step):
         return None
     count: Any = 1 if op(call) is aten.sum else width
     if is_variance:
@@ -72,15 +79,24 @@ def reduction_of(node: Node) -> Reduction | None:
         if argument(call, "unbiased") is not None or not isinstance(correction, int | float | None):
             return None
         count -= 1 if correction is None else correction
-    return Reduction(source, width, 1 / count, is_variance) if count > 0 else None
+    return Reduction(source, width, 1 / count, is_variance, step) if count > 0 else None
 
 
 def trailing_width(source: Node, dims: Sequence[int]) -> Size | None:
     """The values that a reduction over `dims` takes together, if those are the last ones."""
-    rank = nodes.value(source).dim()
-    if not rank or sorted(dim % rank for dim in dims) != list(range(rank - len(dims), rank)):
+    width, step = _span(source, dims) or (None, 0)
+    return width if step == 1 else None
+
+
+def _span(source: Node, dims: Sequence[int]) -> tuple[Size, Size] | None:
+    """How many values neighbouring `dims` hold, and how many those behind them do."""
+    if not (rank := nodes.value(source).dim()):
         return None
-    return product(nodes.shape(source)[-len(dims) :])
+    first, shape = min(dim % rank for dim in dims), nodes.shape(source)
+    stop = first + len(dims)
+    if sorted(dim % rank for dim in dims) != list(range(first, stop)):
+        return None
+    return product(shape[first:stop]), product(shape[stop:])
 
 
 def mean_in(term: Term, x: Element, row: Index, within: Index) -> Step | None:
@@ -91,7 +107,7 @@ def mean_in(term: Term, x: Element, row: Index, within: Index) -> Step | None:
     found, place = reduction_of(mean.node), mean.element.index
     if found is None or found.is_variance or within.last + 1 != found.width:
         return None
-    source = Element(found.source, place * found.width + within)
+    source = found.element(place, within)
     is_same = follow(source).exact[-1] == follow(x).exact[-1]
     is_whole = math.isclose(term.factor * found.weight * found.width, 1)
     return mean.into(source) if is_same and place.axes == row.axes and is_whole else None
@@ -113,15 +129,15 @@ def _exponent(node: Node) -> Any:
 
 def _root_mean_square(root: Step) -> Statistic:
     total, others = _radicand(root)
-    rows, width, weight, centred = _squares(total)
+    x, rows = _squares(total)
     # sqrt(k · mean + eps) is sqrt(k) · sqrt(mean + eps / k).
-    k = 1.0 if math.isclose(weight * width, 1) else weight * width
+    k = 1.0 if math.isclose(rows.weight * rows.width, 1) else rows.weight * rows.width
     if k <= 0 or len(others) > 1:
         raise Unproved("under its root there is more than a positive mean and eps")
     eps = _eps(others[0], k) if others else 0.0
-    kind: NormKind = "layer" if centred else "rms"
-    is_reciprocal, rounded = _exponent(root.node) > 0, roundings(rows, *others)
-    return Statistic(root.node, is_reciprocal, kind, rows.node, width, eps, k**-0.5, rounded)
+    kind: NormKind = "layer" if rows.is_variance else "rms"
+    is_reciprocal, rounded = _exponent(root.node) > 0, roundings(x, *others)
+    return Statistic(root.node, is_reciprocal, kind, rows, eps, k**-0.5, rounded)
 
 
 def _length(clamp: Step) -> Statistic:
@@ -134,10 +150,10 @@ def _length(clamp: Step) -> Statistic:
     if _exponent(root.node) != 0.5 or not isinstance(floor, int | float):
         raise Unproved("it is no square root with a number for its floor")
     total, others = _radicand(root)
-    rows, width, weight, centred = _squares(total)
-    if others or centred or weight != 1 or not 0 <= floor < math.inf:
+    x, rows = _squares(total)
+    if others or rows.is_variance or rows.weight != 1 or not 0 <= floor < math.inf:
         raise Unproved("it is no plain length with a finite floor")
-    return Statistic(clamp.node, True, "l2", rows.node, width, floor / k, 1 / k, rows.rounded)
+    return Statistic(clamp.node, True, "l2", rows, floor / k, 1 / k, x.rounded)
 
 
 def _radicand(root: Step) -> tuple[Term, list[Term]]:
@@ -153,7 +169,7 @@ def _radicand(root: Step) -> tuple[Term, list[Term]]:
             aligned = atom.element.index == everywhere and reduction_of(atom.node)
             if aligned:
                 return term, [other for other in terms if other is not term]
-    raise Unproved("under its root there is no reduction over the last dimensions")
+    raise Unproved("under its root there is no reduction over neighbouring dimensions")
 
 
 def _eps(term: Term, k: float) -> float | Element:
@@ -170,14 +186,14 @@ def _eps(term: Term, k: float) -> float | Element:
     return exact[-1].element
 
 
-def _squares(total: Term) -> tuple[Step, int, float, bool]:
-    """The tensor whose squares `total` sums, their number and weight, and if they are centred."""
+def _squares(total: Term) -> tuple[Step, Reduction]:
+    """The tensor whose squares `total` sums, and its rows: a variance, if they are centred."""
     reduction = total.step_to(total.atoms[0])
     found = reduction_of(reduction.node)
     assert found is not None
     weight, summed = total.factor * found.weight, reduction.into(Element.whole(found.source))
     if found.is_variance:
-        return summed, found.width, weight, True
+        return summed, replace(found, weight=weight)
     square = _unmoved(summed)
     base = _operand(square)
     if op(square.node) is aten.mul:
@@ -187,11 +203,12 @@ def _squares(total: Term) -> tuple[Step, int, float, bool]:
         is_square = _exponent(square.node) == 2
     if not is_square:
         raise Unproved("what it sums are no squares")
-    centre = _centred(base, found.width)
-    return centre or base, found.width, weight, centre is not None
+    centre = _centred(base, found)
+    x = centre or base
+    return x, replace(found, source=x.node, weight=weight, is_variance=centre is not None)
 
 
-def _centred(base: Step, width: int) -> Step | None:
+def _centred(base: Step, rows: Reduction) -> Step | None:
     """The step to `x`, if `base` is `x − mean(x)`."""
     difference = same_values(base.node)
     if op(difference) is not aten.sub or argument(difference, "alpha") != 1:
@@ -200,11 +217,14 @@ def _centred(base: Step, width: int) -> Step | None:
     if not (nodes.is_real(x) and nodes.is_real(mean)) or nodes.shape(x) != nodes.shape(difference):
         return None
     with trying("centred row", difference):
-        *rows, channel = axes = frame(nodes.shape(difference), width)
-        here = replace(base, element=Element(difference, Index.over(axes)))
+        *outer, last = frame(nodes.shape(difference), times(rows.width, rows.step))
+        channel, inner = Axis(last.name, rows.width), Axis("inner", rows.step)
+        here = replace(base, element=Element(difference, Index.over((*outer, channel, inner))))
         expansion = Expansion(opens=lambda node: op(node) is not aten.sum)
         term, *others = expansion.terms(here.into(here.element.operand(mean)))
-        found = mean_in(term, here.element.operand(x), Index.over(rows), Index.of(channel))
+        found = mean_in(
+            term, here.element.operand(x), Index.over((*outer, inner)), Index.of(channel)
+        )
         return replace(found, element=Element.whole(x)) if found and not others else None
     return None
 

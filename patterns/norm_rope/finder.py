@@ -66,7 +66,7 @@ def find_norm_rope(scan: Scan) -> list[_Found]:
     almost = {
         norm: reason
         for norm, statistic in norms.items()
-        if norm not in finder.taken and (reason := near_miss(norm, statistic.width, misses))
+        if norm not in finder.taken and (reason := near_miss(norm, statistic.rows.width, misses))
     }
     scan.claimed.update(finder.taken, almost)
     found += [Declined((Subject.of("near_miss", norm),), why) for norm, why in almost.items()]
@@ -81,7 +81,7 @@ class _Finder:
         self._reader = HeadsReader(norms, rotations)
         self._norms_of: dict[Node, list[Node]] = defaultdict(list)  # by what they normalise
         for norm, statistic in norms.items():
-            for source in nodes.origins(statistic.source, nodes.SAME_VALUES):
+            for source in nodes.origins(statistic.rows.source, nodes.SAME_VALUES):
                 self._norms_of[source].append(norm)
         self.taken: set[Node] = set()  # the norms and rotations that are part of a site
 
@@ -110,7 +110,7 @@ class _Finder:
         if seed in self._rotations:
             width = self._rotations[seed].width
         else:
-            width = min(self._norms[seed].width, nodes.shape(seed)[-1])
+            width = min(self._norms[seed].rows.width, nodes.shape(seed)[-1])
         chunk = width
         for previous, end in resting_places(seed, joins=joins):
             if previous and op(end) in (aten.cat, aten.slice_scatter):
@@ -120,7 +120,7 @@ class _Finder:
             yield from ((end, each) for each in dict.fromkeys((chunk, width)) if type(each) is int)
         if seed in self._rotations:
             for norm in self._norms_of.get(end, ()):
-                if self._norms[norm].width == width and _is_sole_use(end, norm):
+                if self._norms[norm].rows.width == width and _is_sole_use(end, norm):
                     yield from self._ends(norm, joins)
 
     def _site(self, end: Node, axes: tuple[Axis, ...], described: Pieces[Piece]) -> _Found:

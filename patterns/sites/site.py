@@ -37,7 +37,8 @@ class Subject:
 class Output:
     """`node` equals the site's result number `result` after the view ops `ops`.
 
-    With `readers`, only those users of `node` are to read the result.
+    With `readers`, only those users of `node` are to read the result. With `is_copied`, they read
+    a copy that has the strides of `node`, which Inductor makes only for one that needs them.
     """
 
     node: Node
@@ -45,6 +46,7 @@ class Output:
     ops: tuple[Op, ...] = ()
     keeps_strides: bool = True
     readers: tuple[Node, ...] = ()
+    is_copied: bool = False
 
     @staticmethod
     def reshaped(node: Node, result: int, shape: Sequence[Size]) -> Output:

@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 
 import fx_fusion
+from fx_fusion._fusions import timing
 from fx_fusion._fusions.linear_gelu import timing as gelu_timing
 
 
 @pytest.fixture
 def on_another_card(monkeypatch, tmp_path):
     monkeypatch.setenv("FX_FUSION_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gelu_timing, "_card", lambda device: "another card")
+    monkeypatch.setattr(gelu_timing, "_needs_timing", lambda device: True)
 
 
 def row(device="cpu", rows=6):
@@ -27,24 +28,26 @@ def row(device="cpu", rows=6):
 @pytest.mark.parametrize(("times", "pays"), [((1.0, 2.0), True), ((2.0, 1.0), False)])
 def test_the_verdict_is_followed_and_kept(on_another_card, monkeypatch, times, pays):
     timed = []
-    monkeypatch.setattr(gelu_timing, "_times", lambda _, *case: timed.append(case) or times)
-    rows = [row(), row(), row(rows=7)]
+    monkeypatch.setattr(timing, "_measure", lambda *case: timed.append(case[2:]) or [*times])
+    first = row()
+    timing._kept.cache_clear()  # as in another process
+    rows = [first, row(), row(rows=7)]
     assert [each.fused for each in rows] == [pays] * 3
     assert pays or "is slower" in rows[0].reason
-    assert timed == [(count, 32, 64, torch.bfloat16, True) for count in (6, 7)]
+    assert timed == [(torch.bfloat16, (count, 32, 64), True) for count in (6, 7)]
 
 
 def test_deterministic_mode_times_nothing(on_another_card, monkeypatch):
-    monkeypatch.delattr(gelu_timing, "_times")
+    monkeypatch.delattr(timing, "_measure")
     with torch._inductor.config.patch(deterministic=True):
         assert "deterministic" in row().reason
 
 
 @pytest.mark.gpu
 def test_only_hopper_needs_no_timing(monkeypatch):
-    for arch, card in ((90, None), (89, torch.cuda.get_device_name())):
+    for arch in (89, 90):
         monkeypatch.setattr(gelu_timing.nvrtc, "arch_of", lambda device, arch=arch: arch)
-        assert gelu_timing._card(torch.device("cuda", 0)) == card
+        assert gelu_timing._needs_timing(torch.device("cuda", 0)) == (arch == 89)
 
 
 @pytest.mark.gpu

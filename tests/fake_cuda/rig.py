@@ -98,9 +98,10 @@ def generate(function, *args, backend="fx_fusion", options=None, dynamic=False, 
     def stop(*_):
         raise _Generated
 
+    @functools.wraps(whole := torch._dynamo.lookup_backend(backend))
     def compile_only(module, inputs):
         name = "config_patches" if backend == "inductor" else "options"
-        torch._dynamo.lookup_backend(backend)(module, inputs, **{name: copy.copy(options or {})})
+        whole(module, inputs, **{name: copy.copy(options or {})})
         return stop
 
     torch._dynamo.reset()

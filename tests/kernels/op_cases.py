@@ -8,12 +8,14 @@ import cases_backward
 import cases_forms
 import cases_norm_rope
 import cases_sinks
+import cases_windows
 from launches import launches_of
 from workspace import Workspace
 
+_MODULES = cases_norm_rope, cases_adaln, cases_forms, cases_sinks, cases_backward, cases_windows
 CASES = {
     f"{module.__name__.removeprefix('cases_')}-{name}": case
-    for module in (cases_norm_rope, cases_adaln, cases_forms, cases_sinks, cases_backward)
+    for module in _MODULES
     for name, case in module.CASES.items()
 }
 

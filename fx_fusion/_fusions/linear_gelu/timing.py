@@ -1,14 +1,15 @@
 """Whether cuBLASLt's GELU epilogue pays on this card. On some it is slower than two kernels."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fx_fusion._fusions import timing
 from fx_fusion._fusions.linear_gelu.op import linear_gelu
-from fx_fusion._runtime import disk_cache, nvrtc
-from fx_fusion._torch import inductor
-from fx_fusion._torch.graphs import example_size, on_real_tensors
+from fx_fusion._runtime import nvrtc
+from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.sizes import as_size
 
@@ -16,51 +17,28 @@ _KNOWN_TO_PAY = 90
 
 
 def why_slower(x: Node, weight: Node) -> str | None:
-    device = nodes.value(x).device
-    card = _card(device)
-    if card is None:
+    if not _needs_timing(device := nodes.value(x).device):
         return None
-    if inductor.config.deterministic or torch.are_deterministic_algorithms_enabled():
-        return "on this card it must be timed first, which deterministic mode rules out"
     sizes = tuple(map(example_size, (*nodes.shape(x), nodes.shape(weight)[1])))
-    if not all(sizes):
-        return "on this card it must be timed first, and its sizes depend on data"
-    case: Any = (*sizes, nodes.dtype(x), as_size(nodes.value(weight).stride(0)) == 1)
-
-    def verdict() -> bytes:
-        fused, apart = _times(device, *case)
-        return b"pays" if fused < apart else b"slower"
-
+    is_linear = as_size(nodes.value(weight).stride(0)) == 1
     try:
-        pays = disk_cache.get(f"linear_gelu {card} {torch.__version__} {case}", verdict) == b"pays"
-    except torch.OutOfMemoryError:
-        return "on this card it must be timed first, and there was no memory for that"
-    return None if pays else "on this card the epilogue was timed, and is slower than two kernels"
+        fused, apart = timing.times(_with_and_without, device, nodes.dtype(x), sizes, is_linear)
+    except timing.Untimed as untimed:
+        return str(untimed)
+    slower = "on this card the epilogue was timed, and is slower than two kernels"
+    return None if fused < apart else slower
 
 
-def _card(device: torch.device) -> str | None:
-    """The name of a card that needs timing."""
-    is_real = device.type == "cuda" and torch.cuda.is_available()
-    if not is_real or nvrtc.arch_of(device) == _KNOWN_TO_PAY:
-        return None
-    return torch.cuda.get_device_name(device)
+def _needs_timing(device: torch.device) -> bool:
+    return bool(timing.card_of(device)) and nvrtc.arch_of(device) != _KNOWN_TO_PAY
 
 
-def _times(
-    device: torch.device, rows: int, inputs: int, outputs: int, dtype: torch.dtype, is_linear: bool
-) -> tuple[float, float]:
-    """With the epilogue, and without. `is_linear` says that the weight lies as `nn.Linear`'s."""
-    with on_real_tensors(), torch.cuda.device(device):
-        generator = torch.Generator(device)  # the user's random numbers must not change
-        bias, x, weight = (
-            torch.randn(shape, generator=generator, dtype=dtype, device=device)
-            for shape in ((outputs,), (rows, inputs), (inputs, outputs))
-        )
-        weight = weight.view(outputs, inputs).T if is_linear else weight
-
-        def apart() -> None:
-            torch.ops.aten.gelu_(torch.addmm(bias, x, weight), approximate="tanh")
-
-        return inductor.time_on_gpu(lambda: linear_gelu(bias, x, weight)), inductor.time_on_gpu(
-            apart
-        )
+def _with_and_without(
+    draw: Callable[..., torch.Tensor], sizes: tuple[int, ...], is_linear: bool
+) -> Iterator[Callable[[], Any]]:
+    """`is_linear` says that the weight lies as `nn.Linear`'s."""
+    rows, inputs, outputs = sizes
+    bias, x = draw(outputs), draw(rows, inputs)
+    weight = draw(outputs, inputs).T if is_linear else draw(inputs, outputs)
+    yield lambda: linear_gelu(bias, x, weight)
+    yield lambda: torch.ops.aten.gelu_(torch.addmm(bias, x, weight), approximate="tanh")

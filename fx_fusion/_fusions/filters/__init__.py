@@ -1,0 +1,1 @@
+"""Convolutions in the form that cuDNN is fastest at."""

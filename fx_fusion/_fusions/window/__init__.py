@@ -1,0 +1,1 @@
+"""What lies between two convolutions: sums, norms, activations, cached frames and padding."""

@@ -1,0 +1,1 @@
+"""What the finders around convolutions share."""

@@ -1,0 +1,1 @@
+"""Convolutions that can do the same with less work."""
