@@ -115,7 +115,7 @@ class Builder:
         return x
 
     def standing_in(self, node: Node, successor: Node) -> Node:
-        """`successor`, with all of the strides of `node` where control flow will compare them."""
+        """`successor`, with all of the strides of `node` where Inductor will compare them."""
         if node not in self._exact_in(node.graph):
             return successor
         wanted = all_strides(nodes.value(node))

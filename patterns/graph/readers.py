@@ -16,6 +16,7 @@ from fx_fusion._torch.graphs import (
     restrided_outputs,
     schema,
     storage_id,
+    wrapped_writes,
 )
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
@@ -49,8 +50,12 @@ def rigid_nodes(graph: Graph) -> set[Node]:
 
 
 def exact_nodes(graph: Graph) -> set[Node]:
-    """The rigid nodes that must also keep the strides of their dimensions of size 1."""
-    return _with_layout_sources(_inputs_of(filter(compares_strides, graph.nodes)))
+    """The rigid nodes that must also keep the strides of their dimensions of size 1.
+
+    For a custom op that writes, Inductor 2.11 would restore those by a copy onto itself, and fail.
+    """
+    readers = *filter(compares_strides, graph.nodes), *wrapped_writes(graph)
+    return _with_layout_sources(_inputs_of(readers))
 
 
 def _inputs_of(readers: Iterable[Node]) -> Iterator[Node]:

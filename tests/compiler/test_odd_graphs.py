@@ -159,6 +159,17 @@ def test_a_custom_op_writes_a_result_whose_size_depends_on_data(device):
     assert check(model, *inputs, fullgraph=True).ops == ["norm_rope_"]
 
 
+def test_a_custom_op_writes_a_result_with_odd_strides_where_its_size_is_one(device):
+    def model(x, cos, sin, weight):
+        q = norm_rope(x, cos, sin)
+        double_(q)
+        return q.transpose(0, 3) * 2, q @ weight
+
+    x = torch.randn(1, 7, 1, HEAD, device=device).transpose(0, 1)
+    cos, sin = (each[:1] for each in tables(device))
+    assert check(model, x, cos, sin, torch.randn(HEAD, 8, device=device)).ops
+
+
 def test_a_result_beside_a_site_keeps_strides_that_depend_on_data(device):
     def model(x, keep, cos, sin):
         q = x.contiguous()[:, keep]
