@@ -81,21 +81,25 @@ struct GroupMoments {
     }
   }
 
+  // Of term(count, mean, squares) over a group's channels and the threads that share them.
+  template <class Term>
+  static __device__ __forceinline__ float total(const Shared& shared, int group, Term term) {
+    float sum = 0.f;
+    for (int at = threadIdx.x % kWarp; at < kUnits * kGroup; at += kWarp) {
+      const int unit = at / kGroup, column = group * kGroup + at % kGroup;
+      sum += term(shared.counts[unit], shared.means[unit][column], shared.squares[unit][column]);
+    }
+    return warp_sum<kWarp>(sum);
+  }
+
   // One warp takes one group.
   static __device__ __forceinline__ void merge(const Row& origin, const Shared& shared, int group) {
-    const auto total = [&](auto term) {
-      float sum = 0.f;
-      for (int at = threadIdx.x % kWarp; at < kUnits * kGroup; at += kWarp) {
-        const int unit = at / kGroup, column = group * kGroup + at % kGroup;
-        sum += term(shared.counts[unit], shared.means[unit][column], shared.squares[unit][column]);
-      }
-      return warp_sum<kWarp>(sum);
-    };
     const float first = shared.means[0][group * kGroup];
-    const float count = total([](float own, float, float) { return own; });
-    const float shift = total([&](float own, float mean, float) { return own * (mean - first); });
+    const float count = total(shared, group, [](float own, float, float) { return own; });
+    const float shift =
+        total(shared, group, [&](float own, float mean, float) { return own * (mean - first); });
     const float centre = count > 0.f ? first + shift / count : 0.f;
-    const float squares = total([&](float own, float mean, float within) {
+    const float squares = total(shared, group, [&](float own, float mean, float within) {
       return fmaf(own * (mean - centre), mean - centre, within);
     });
     const u32 lane = threadIdx.x % kWarp;

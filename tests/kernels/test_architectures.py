@@ -12,6 +12,7 @@ from cases_adaln import case as adaln
 from cases_norm_rope import ACROSS, HALVES
 from cases_norm_rope import case as norm_rope
 from cases_sinks import CASES as SINKS
+from cases_windows import CASES as WINDOWS
 from launches import launches_of
 from ninja_build import ninja, one_unit, tool
 from workspace import Workspace
@@ -49,6 +50,10 @@ COMMON = {
     ),
     "backward of a GELU": cases_backward.CASES["gelu_tanh"],
     "sums of runs": cases_backward.CASES["runs_of_three_lengths"],
+    "a window behind a cache": WINDOWS["cached_frames_and_wider_channels"],
+    "a window of groups": WINDOWS["group_statistics_as_operands"],
+    "a reflected window": WINDOWS["a_kept_residual_within_reflections"],
+    "moments": WINDOWS["moments_of_a_kept_sum"],
 }
 BACKWARD = {
     "heads": cases_backward.two_streams,
