@@ -1,4 +1,8 @@
-"""One call of a whole VAE decoder, encoder or UNet: its time, its memory and its error."""
+"""One call of a whole VAE decoder, encoder or UNet: its time, its memory and its error.
+
+Both backends have torch's default settings. In a case that ends with `_static`, they have fixed
+sizes and no limit on recompiles, which helps Inductor where a graph break cuts a model into blocks.
+"""
 
 import copy
 import tempfile
@@ -14,6 +18,7 @@ from benchmarks import blocks, measure, vaes, variants
 from benchmarks.case import Row, Settings, Steps
 
 TURNS = 9
+RECOMPILE_LIMIT = 8  # torch's own, which the pool has lifted
 _MODELS = {
     "sdxl_unet": vaes.SDXL_UNET,
     "vae_flux": vaes.FLUX,
@@ -28,6 +33,8 @@ DECODERS = [
     *_MODELS,
     "vae_wan21_float32",
     "vae_wan22_float32",
+    "vae_wan21_static",
+    "vae_wan22_static",
 ]
 
 
@@ -43,10 +50,12 @@ def _reference(model: torch.nn.Module, args: Any) -> Any:
 
 
 def steps(name: str, settings: Settings) -> Steps:
-    device, is_dynamic = settings.device, name.endswith("_dynamic")
-    dtype = torch.float32 if name.endswith("_float32") else torch.bfloat16
-    vae = _MODELS[name.removesuffix("_dynamic").removesuffix("_float32")]
-    model, args = vae.load(device, settings.tiny, dtype)
+    base, _, way = (name, "", "") if name in _MODELS else name.rpartition("_")
+    device, dynamic = settings.device, {"dynamic": True, "static": False}.get(way)
+    dtype = torch.float32 if way == "float32" else torch.bfloat16
+    model, args = _MODELS[base].load(device, settings.tiny, dtype)
+    if way != "static":
+        torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
     variants.warm_up_compiler(device)
     rows: dict[str, Row] = {}
     runs: dict[str, Callable[[], Any]] = {}
@@ -54,7 +63,7 @@ def steps(name: str, settings: Settings) -> Steps:
         for variant in settings.pick(("inductor", "ours"), ("eager",)):
             with variants.attempt(rows, variant) as row:
                 variants.use_caches_in(Path(folder, variant))
-                run = partial(variants.compiled(model, variant, device, is_dynamic), *args)
+                run = partial(variants.compiled(model, variant, device, dynamic), *args)
                 with variants.untuned():
                     torch.cuda.empty_cache()  # the other workers need room
                     row["cold_s"], runs[variant] = measure.seconds(run, device), run

@@ -20,10 +20,15 @@ PIPELINES = {
 }
 
 
+def _call(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo may give up on the decoder's own frame for one variant, and then skips it for all."""
+    return decoder._call_impl(*args, **kwargs)
+
+
 def _decode(vae: Any, variant: str, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """First puts its variant's compiled decoder in, so that variants share weights."""
     decoder = vae.decoder
-    call = variants.compiled(decoder._call_impl, variant, device)
+    call = partial(variants.compiled(_call, variant, device), decoder)
 
     def decode(latents: torch.Tensor) -> torch.Tensor:
         decoder._compiled_call_impl = call

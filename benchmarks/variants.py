@@ -51,7 +51,7 @@ def build_for(step: Callable[[Any], Any], fn: Callable[..., Any], variant: str, 
     return built
 
 
-def compiled(fn: Callable[..., Any], variant: str, device: str, dynamic: bool = False) -> Any:
+def compiled(fn: Any, variant: str, device: str, dynamic: bool | None = False) -> Any:
     if variant == "eager":
         return fn
     return torch.compile(fn, dynamic=dynamic, options=options(variant, device))

@@ -99,7 +99,9 @@ def test_the_example(without_codegen, capsys):
 def test_a_diffusers_pipeline(pipe, without_codegen, monkeypatch):
     monkeypatch.setattr(diffusers.FluxPipeline, "from_pretrained", lambda *_, **__: pipe)
     assert run(*RECIPES["A diffusers pipeline"], pipe=pipe)["image"].size == (16, 16)
-    assert_each_block_is_one_fused_graph(without_codegen)
+    *blocks, decoder = without_codegen
+    assert_each_block_is_one_fused_graph(blocks)
+    assert {"group_moments", "conv_window"} == set(decoder)
 
 
 @pytest.mark.slow

@@ -13,32 +13,10 @@ SEQ2SEQ |= {
     for side in ("encoder", "decoder")
     for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 48))
 }
-BLOCKS = {"block_out_channels": (8, 16), "norm_num_groups": 4, "layers_per_block": 1}
 
 
 def ids():
     return torch.randint(1, 64, (2, 7))
-
-
-def unet():
-    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D")}
-    blocks |= {"up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
-    inputs = {"sample": randn(2, 3, 8, 8), "timestep": torch.tensor([3, 5])}
-    return diffusers.UNet2DModel(**BLOCKS, **blocks), inputs
-
-
-def conditioned_unet():
-    blocks = {"down_block_types": ("DownBlock2D", "DownBlock2D")}
-    blocks |= {"up_block_types": ("UpBlock2D", "UpBlock2D")}
-    model = diffusers.UNet2DConditionModel(**BLOCKS, **blocks, cross_attention_dim=16)
-    inputs = {"sample": randn(2, 4, 8, 8), "timestep": torch.tensor([3, 5])}
-    return model, inputs | {"encoder_hidden_states": randn(2, 5, 16)}
-
-
-def vae():
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2}
-    blocks |= {"up_block_types": ("UpDecoderBlock2D",) * 2}
-    return diffusers.AutoencoderKL(**BLOCKS, **blocks), {"sample": randn(1, 3, 16, 16)}
 
 
 def tiny_vae():
@@ -92,18 +70,5 @@ def _for_inference(build):
     return built
 
 
-MODELS = (
-    unet,
-    conditioned_unet,
-    vae,
-    tiny_vae,
-    t5,
-    whisper,
-    bart,
-    bert,
-    clip_text,
-    vit,
-    resnet,
-    swin,
-)
+MODELS = (tiny_vae, t5, whisper, bart, bert, clip_text, vit, resnet, swin)
 UNRELATED = {build.__name__: _for_inference(build) for build in MODELS}

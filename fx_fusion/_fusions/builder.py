@@ -11,11 +11,11 @@ from torch.fx import Graph, Node, map_arg
 
 from fx_fusion._forms.form import map_tensors, tensors_of
 from fx_fusion._torch import inductor, lowering, sizes
-from fx_fusion._torch.graphs import memory_order
+from fx_fusion._torch.graphs import memory_order, storage_id
 from fx_fusion.patterns.algebra.views import Op, View, is_dense
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, prims
-from fx_fusion.patterns.graph.readers import BY_STORAGE, exact_nodes
+from fx_fusion.patterns.graph.readers import exact_nodes, is_only_read, trusted_layouts
 from fx_fusion.patterns.graph.sizes import all_strides, as_size
 from fx_fusion.patterns.sites.site import Output, Site
 
@@ -34,6 +34,8 @@ class Builder:
         self.successors: dict[Node, Node] = {}  # of each node that has been replaced
         self.spare: set[Node] = set()  # collectives that may go once nothing reads them
         self._shared: dict[Any, Node] = {}
+        self._owners: dict[int, Node] = {}  # by storage
+        self._trusted_in = functools.cache(trusted_layouts)
         self._exact_in = functools.cache(exact_nodes)
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -84,17 +86,23 @@ class Builder:
     def _copied_for(self, node: Node, users: Iterable[Node], x: Node) -> Node:
         """`x` with the strides of `node`. Users that only lay it out as `x` is get `x` itself."""
         for user in users:
-            if nodes.op(user) is aten.clone and nodes.strides(user) == nodes.strides(x):
+            is_alike = nodes.op(user) is aten.clone and nodes.strides(user) == nodes.strides(x)
+            if is_alike and is_only_read(user):
                 user.update_arg(0, x)
         order = memory_order(nodes.value(node))
         if nodes.strides(x) == nodes.strides(node):
-            if nodes.fills_its_storage(x):
+            if nodes.fills_its_storage(x) and self._may_share(node, x):
                 return x
-            x = self.copy(x, order[::-1])  # or Inductor drops the next, and a part holds the whole
+            x = self.copy(x, order[::-1])  # or Inductor would drop the next
         copy = self.copy(x, order)
-        if any(nodes.op(each) in BY_STORAGE for each in nodes.consumers(node, _is_plain_view)):
+        if node in self._trusted_in(node.graph):
             lowering.keep_layout(copy if nodes.is_elementwise(copy) else copy.all_input_nodes[0])
         return copy
+
+    def _may_share(self, node: Node, x: Node) -> bool:
+        """Of the nodes that come to be one storage, one may be written or leave the graph."""
+        storage = storage_id(nodes.value(x))
+        return is_only_read(node) or self._owners.setdefault(storage, node) is node
 
     def copy(self, x: Node, order: Sequence[int]) -> Node:
         """A dense copy, with these dimensions from the outermost in memory."""
@@ -190,10 +198,6 @@ class Builder:
                 ):
                     sources.setdefault(size, []).append((node, dim))
         return sources
-
-
-def _is_plain_view(node: Node) -> bool:
-    return nodes.is_view(node) and nodes.op(node) not in BY_STORAGE
 
 
 def refresh_views(node: Node) -> None:

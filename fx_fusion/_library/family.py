@@ -240,6 +240,7 @@ class Op:
         return plan, pointers
 
     def run_kernel(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        operands = operands or []  # AOTInductor passes None for an empty list
         plan, pointers = self.plan(inputs, operands, form)
         device = plan.device.index
         fresh = [empty_on_gpu(each.shape, each.strides, each.dtype, device) for each in plan.fresh]
@@ -249,6 +250,7 @@ class Op:
         return fresh if self._returns else None
 
     def run_reference(self, inputs: list[Tensor], operands: list[Tensor], form: str) -> Any:
+        operands = operands or []
         plan, _ = self.plan(inputs, operands, form)
         fresh = plan.allocate()
         plan.compute(inputs + operands + fresh)

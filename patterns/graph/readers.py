@@ -58,6 +58,22 @@ def exact_nodes(graph: Graph) -> set[Node]:
     return _with_layout_sources(_inputs_of(readers))
 
 
+def trusted_layouts(graph: Graph) -> set[Node]:
+    """The nodes whose strides Inductor takes for granted on behalf of a reader, and would not
+    restore. It does for a convolution."""
+
+    def sources(node: Node) -> list[Node]:
+        is_anew = has_its_own_layout(node) or op(node) is aten.convolution
+        return [] if is_anew else node.all_input_nodes
+
+    def views(node: Node) -> list[Node]:
+        return node.all_input_nodes[:1] if nodes.is_view(node) else []
+
+    compared = set(_inputs_of(filter(compares_strides, graph.nodes)))
+    addressed = set(_inputs_of(node for node in graph.nodes if op(node) in BY_STORAGE))
+    return {*nodes.ancestors(compared, sources), *nodes.ancestors(addressed, views)}
+
+
 def _inputs_of(readers: Iterable[Node]) -> Iterator[Node]:
     return (each for reader in readers for each in reader.all_input_nodes)
 

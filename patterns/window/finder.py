@@ -38,6 +38,7 @@ from fx_fusion.patterns.window.grid import Grid
 
 _Found = Site[Window[View]] | Declined
 _Normed = tuple[Sum, Norm[Element] | None, tuple[PixelOp[Element], ...]]
+_OTHER_WORK = "its norm, its activation or an op between them is not one that the kernel has"
 _BEHIND_A_NORM = ARITHMETIC | nodes.MOVES
 
 
@@ -50,7 +51,7 @@ def find_windows(scan: Scan) -> Iterator[_Found]:
         subject = Subject.of("conv_window", window)
         try:
             if scan.stage is Stage.FORWARD:
-                raise Limit("it needs a gradient; run a VAE under torch.no_grad()")
+                raise Limit("its graph needs gradients; run a VAE under torch.no_grad()")
             if not views.is_dense(window, (0, *range(2, len(nodes.shape(window))), 1)):
                 raise Limit("its convolution does not take the channels last")
             yield _site(Surroundings.of(window), root, subject, stored)
@@ -58,7 +59,7 @@ def find_windows(scan: Scan) -> Iterator[_Found]:
             yield Declined((subject,), str(limit))
         except Unproved as obstacle:
             give_up("window", window, obstacle)
-            yield Declined((subject,), "there is other work around its norm than the kernel does")
+            yield Declined((subject,), _OTHER_WORK)
 
 
 def _window_of(layer: Node) -> Node:

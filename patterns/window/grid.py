@@ -51,11 +51,10 @@ class Grid:
     def is_whole(self, element: Element) -> bool:
         return element.index.axes == self.index.axes
 
-    def varies_by_pixel(self, element: Element) -> bool:
-        return not element.index.axes.isdisjoint(self.axes[3:])
-
     def is_large(self, element: Element) -> bool:
-        return self.varies_by_pixel(element) and self.channel in element.index.axes
+        """Whether it varies by channel, and within a frame."""
+        axes = element.index.axes
+        return self.channel in axes and not axes.isdisjoint(self.axes[4:])
 
     def lies_in_order(self, element: Element) -> bool:
         """Whether its node is this very grid, in any shape."""

@@ -87,6 +87,22 @@ def read_by_storage(net, h):
     return net.second(net.rms(h)).as_strided((5, 7), (7, 1), 3) + 1
 
 
+def by_frame(net, h):
+    frames = net.group_norm(h.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(h), -1))
+    return net.second(F.silu(frames.transpose(1, 2)))
+
+
+def in_a_branch(net, h):
+    y = net.second(net.groups(h))
+    return torch.cond(y.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,))
+
+
+def with_copies(net, h):
+    y = net.rms(h)
+    z = y.clone()
+    return net.second(z), y, z, *(y.clone(memory_format=torch.channels_last) for _ in range(2))
+
+
 def causal(net, h, cache=None):
     y = net.rms(h)
     clip = y if cache is None else torch.cat([cache, y], 2)

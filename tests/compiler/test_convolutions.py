@@ -8,7 +8,7 @@ import conv_layers as layers
 import pytest
 import torch
 from conv_layers import Net, padded, upsampled
-from harness import DEVICES, everywhere, relative_error, run_compiled
+from harness import DEVICES, everywhere, ops_called, relative_error, run_compiled
 from torch.utils._pytree import tree_leaves
 
 import fx_fusion
@@ -28,6 +28,7 @@ PICTURES = {
     "circular": (padded((1, 1, 1, 1), "circular"), {}, {"conv_padding": 0}),
     "cropped": (padded((1, -1, -2, 1)), {}, {"conv_padding": 0}),
     "groups of filters": (padded((1, 1, 1, 1)), {"groups": 4}, {"conv_layout": 0}),
+    "a very wide border": (padded((0, 1100)), {}, {"conv_window": 0}),
     "padded twice": (layers.padded_twice, {}, {}),
     "nearest": (upsampled(scale_factor=2.0), SAME, FOLDED),
     "nearest, exact": (upsampled(scale_factor=2.0, mode="nearest-exact"), SAME, FOLDED),
@@ -101,6 +102,40 @@ def test_a_clip_in_chunks(dynamic, dtype, device):
             _, *cache = got = compiled(*args)
         assert_like_eager(net, args, got)
         assert cache[0].untyped_storage().nbytes() == cache[0].nbytes  # and not the whole window
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("between", [layers.by_frame, layers.in_a_branch])
+def test_clips(between, device):
+    net, x = Net(between, dims=3).to(device), torch.randn(2, 4, 4, 5, 6, device=device)
+    compiled = run_compiled(net, x)
+    assert compiled.ops == ["group_moments", "conv_window"]
+    assert_like_eager(net, [x], compiled.output)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_copies_of_a_window_stay_apart(layout, device):
+    net = Net(layers.with_copies).to(device, memory_format=layout)
+    compiled = run_compiled(net, torch.randn(2, 4, 9, 10, device=device))
+    assert compiled.ops == ["conv_window"]
+    assert len({each.untyped_storage().data_ptr() for each in compiled.output}) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_package_calls_an_op_that_has_no_operands(device, tmp_path):
+    net, x = Net(layers.residual, **SAME).to(device), torch.randn(2, 4, 9, 10, device=device)
+    net.first.bias = None
+    with everywhere(), torch.no_grad():
+        path = torch._inductor.aoti_compile_and_package(
+            torch.export.export(net, (x,)),
+            package_path=str(tmp_path / "net.pt2"),
+            inductor_configs=fx_fusion.options(),
+        )
+    package = torch._inductor.aoti_load_package(path)
+    assert "group_moments" in ops_called(package, x)
+    assert_like_eager(net, [x], package(x))
 
 
 def test_one_frame_meets_one_tap():

@@ -15,7 +15,7 @@ from fake_cuda.steps import steps_of
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils._pytree import tree_map_only
 
-from benchmarks import blocks, uses
+from benchmarks import blocks, uses, vaes
 from benchmarks.case import Settings
 from fx_fusion._compiler.ownership import Ownership
 from fx_fusion._torch import attention
@@ -67,6 +67,24 @@ def test_nothing_reads_the_old_value_of_what_a_block_overwrites(arch, use, name)
     assert wrong == []
     joins_its_streams = name in ("flux_double", "qwen_image", "hunyuan_video")
     assert twins or joins_its_streams or use.startswith("train") or use == "int8"
+
+
+def code_of_a_decoder(name):
+    model, args = getattr(vaes, name).load("meta", tiny=True)
+    with torch.no_grad():
+        return generate(fake(model), *fake(args))[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ops"), [("FLUX", "group_moments"), ("WAN22", "conv_window")])
+def test_a_decoder_has_its_channels_last_and_leaves_inductor_no_norm(name, ops):
+    code = on_card(90, code_of_a_decoder, name)
+    assert f"fx_fusion_{ops}" in code and not re.search(
+        "welford|linalg_vector_norm\\w*\\.run", code
+    )
+    results = re.findall(r"extern_kernels.convolution.*\n.*\), \((.*?)\), '", code)
+    channels_first = [strides for strides in results if strides.split(", ")[1] != "1"]
+    assert len(results) > 15 and len(channels_first) <= 1  # the one behind the attention
 
 
 def casts_twice(x, cos, sin, weight):

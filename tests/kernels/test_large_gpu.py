@@ -11,6 +11,9 @@ from torch import bfloat16
 from workspace import Workspace
 
 from fx_fusion import ops
+from fx_fusion._forms import codec
+from fx_fusion._forms.common import Norm
+from fx_fusion._fusions.window.form import Frames, Moments, Pixels, Window
 
 pytestmark = pytest.mark.gpu
 
@@ -108,3 +111,18 @@ def test_quantise_with_a_stride_past_2_to_the_31():
 @pytest.mark.parametrize("rows", [(1, 65536), (65536, 1)])
 def test_quantise_past_the_limit_of_grid_y(rows):
     assert_quantises(new(*rows, 64))
+
+
+def test_a_picture_of_more_than_2_to_the_31_elements():
+    x = many_rows().view(1, 1, 5, -1, ROW)
+    form = Window((Frames(Pixels(x), Norm("rms", EPS)),), bfloat16)
+    (window,) = torch.ops.fx_fusion.conv_window(*codec.arguments(form))
+    rows, got = (each.view(-1, ROW)[CHECKED] for each in (x, window))
+    assert_rounds_to(got, normalised(rows, "rms", EPS), bfloat16)
+    del window
+
+    x.zero_().view(-1, ROW)[-1] = 4096
+    (moments,) = torch.ops.fx_fusion.group_moments(*codec.arguments(Moments(Pixels(x), 32, 512)))
+    counts, means, _ = moments.double().unbind(2)
+    assert counts.sum() == x.numel()
+    assert (counts * means).sum().item() == pytest.approx(4096 * ROW, rel=1e-4)

@@ -17,7 +17,7 @@ from fx_fusion._fusions.fusion import F, Phase, register
 from fx_fusion._fusions.kernel import KernelFusion, launch
 from fx_fusion._fusions.window import moments
 from fx_fusion._fusions.window.form import Border, Frames, Moments, PixelOp, Pixels, Window
-from fx_fusion._fusions.window.op import conv_window
+from fx_fusion._fusions.window.op import MOST_BORDER, conv_window
 from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.graph import nodes
@@ -111,7 +111,12 @@ class WindowFusion(_PixelFusion[Window[View]]):
     find = staticmethod(find_windows)
 
     def row_width(self, form: Window[View]) -> int:
-        return form.pieces[0].pixels.x.shape[-1]
+        return form.pieces[0].pixels.x.shape[-1] + form.zeros
+
+    def why_not(self, site: Site[Window[View]]) -> str | None:
+        widest = max(size for each in site.form.borders for size in (each.before, each.after))
+        too_wide = f"a border has {widest} pixels, and the limit is {MOST_BORDER}"
+        return too_wide if widest > MOST_BORDER else super().why_not(site)
 
     def emit(self, sites: Sequence[Site[Window[View]]], build: Builder) -> list[Node]:
         def piece_of(piece: Frames[View]) -> Frames[Node]:

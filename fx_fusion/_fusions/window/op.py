@@ -20,9 +20,9 @@ from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
 
 _CHUNKS = (4, 3, 2, 5)  # the vectors that a thread may hold of a pixel, the best first
-# With two threads on a pixel, a transposing warp reads and writes whole sectors of 32 bytes.
-_TRANSPOSING = {"lanes": 2, "chunks": 4}
-_MOST_BORDER = 1024
+# Fewer threads on a pixel would write parts of sectors, and more would read them.
+_TRANSPOSING = {"lanes": 4, "chunks": 2}
+MOST_BORDER = 1024
 
 
 class WindowFamily(Family[Window[Strided]]):
@@ -106,7 +106,7 @@ def _bordered(form: Window[Strided]) -> Iterator[tuple[Frames[Strided], tuple[Bo
 
 def _check_border(border: Border, size: int) -> None:
     least, most = sorted((border.before, border.after))
-    require(least >= 0 and most <= _MOST_BORDER, "borders", f"0 to {_MOST_BORDER} pixels", border)
+    require(least >= 0 and most <= MOST_BORDER, "borders", f"0 to {MOST_BORDER} pixels", border)
     needed = most + 1 if border.kind == "reflect" else 1
     require(most == 0 or size >= needed, "borders", f"a size of {needed} or more within", size)
 
