@@ -60,6 +60,7 @@ class Vae:
         for at in range(self.earlier):  # a clip begins with a single frame
             first = {"first_chunk": at == 0} if self.part == "decoder" else {}
             half(draw(*shape)[:, :, : None if at else 1], feat_cache=cache, feat_idx=[0], **first)
+            torch.cuda.empty_cache()  # the other workers need room
         return Chunk(half), (draw(*shape), cache)
 
 
