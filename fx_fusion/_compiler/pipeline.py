@@ -18,7 +18,7 @@ from fx_fusion._compiler import devices, safety_net
 from fx_fusion._compiler.decide import decide, decide_for_training
 from fx_fusion._compiler.find import Findings, find, kept
 from fx_fusion._compiler.inplace import allow_in_place, inplace_map
-from fx_fusion._compiler.late_reads import read_before_writes
+from fx_fusion._compiler.late_reads import copy_into_written_joins, read_before_writes
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import launches, rewrite
 from fx_fusion._compiler.storage import separate_gradients, separate_results, settle_unknown_strides
@@ -129,6 +129,7 @@ def finish(graph: Graph, settings: Settings) -> None:
     if ours:
         safety_net.note_rewrite(place_of(ours[0]))
         read_before_writes(graph)
+        copy_into_written_joins(graph)
         settle_unknown_strides(graph)
         if stage_of(graph) is Stage.BACKWARD:
             separate_gradients(graph, inplace_map())

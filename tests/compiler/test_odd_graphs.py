@@ -170,6 +170,20 @@ def test_a_custom_op_writes_a_result_with_odd_strides_where_its_size_is_one(devi
     assert check(model, x, cos, sin, torch.randn(HEAD, 8, device=device)).ops
 
 
+@pytest.mark.parametrize("write", ["by_index", "by_slice", "custom"])
+def test_a_part_of_a_join_keeps_its_value_when_the_join_is_written(write, device):
+    def model(x, scale, shift, rows):
+        part = (y := modulate(x, scale, shift)).sin()
+        whole = torch.cat([y, part], 1)
+        if write == "custom":
+            double_(whole)
+        else:
+            whole[:, rows if write == "by_index" else slice(7, 9)] = shift
+        return whole, part @ (part + whole[:, :1]).mT
+
+    assert check(model, *modulation(device), torch.tensor([1, 9], device=device)).ops
+
+
 def test_a_result_beside_a_site_keeps_strides_that_depend_on_data(device):
     def model(x, keep, cos, sin):
         q = x.contiguous()[:, keep]
