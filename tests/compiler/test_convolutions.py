@@ -59,9 +59,9 @@ def _whatever_the_timing(monkeypatch):
 
 
 @contextlib.contextmanager
-def strictly(may_compile):
+def inferring(may_compile):
     limit = torch._dynamo.config.patch(error_on_recompile=not may_compile)
-    with everywhere(strict=True), torch.no_grad(), limit:
+    with everywhere(), torch.no_grad(), limit:
         yield
 
 
@@ -98,8 +98,9 @@ def test_a_clip_in_chunks(dynamic, dtype, device):
     compiled, cache = torch.compile(net, backend="fx_fusion", dynamic=dynamic), []
     for at, frames in enumerate((1, 3, 3, 3)):
         args = torch.randn(1, 4, frames, 5, 7, dtype=dtype, device=device), *cache
-        with strictly(may_compile=at < 3):
+        with inferring(may_compile=at < 3):
             _, *cache = got = compiled(*args)
+            assert ops_called(compiled, *args) == ["conv_window"]
         assert_like_eager(net, args, got)
         assert cache[0].untyped_storage().nbytes() == cache[0].nbytes  # and not the whole window
 
@@ -160,8 +161,9 @@ def test_a_new_resolution_compiles_nothing(name, device):
     compiled = torch.compile(net, backend="fx_fusion", dynamic=True)
     for at, area in enumerate([(9, 10), (12, 7), (33, 64)]):
         x = torch.randn(3, 4, *area, device=device)
-        with strictly(may_compile=at == 0):
+        with inferring(may_compile=at == 0):
             assert_like_eager(net, [x], compiled(x))
+            assert "conv_window" in ops_called(compiled, x)
 
 
 def test_with_gradients_it_stays_with_inductor():
