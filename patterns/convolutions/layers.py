@@ -16,9 +16,10 @@ _SUMS = {aten.sum, aten.mean, aten.var, aten.var_mean}
 
 
 def convolutions(scan: Scan) -> list[Node]:
-    """Those of a graph without gradients, if one of them reads a norm.
+    """Those of a graph without gradients, if one with several taps reads a norm.
 
-    A patch embedding is thus left alone, and so is a network whose norms are constants.
+    That leaves alone a patch embedding, a transformer whose linear layers are written as
+    convolutions, and a network whose norms are constants.
     """
     return scan.once(between_norms) if scan.stage is Stage.INFERENCE else []
 
@@ -26,7 +27,8 @@ def convolutions(scan: Scan) -> list[Node]:
 def between_norms(graph: Graph) -> list[Node]:
     found = graph.find_nodes(op="call_function", target=aten.convolution.default)
     layers = list(filter(_is_dense, found))
-    return layers if any(root_before(argument(each, "input")) for each in layers) else []
+    spatial = (x for x in layers if set(nodes.shape(argument(x, "weight"))[2:]) != {1})
+    return layers if any(root_before(argument(each, "input")) for each in spatial) else []
 
 
 def root_before(x: Node) -> Node | None:

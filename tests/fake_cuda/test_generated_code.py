@@ -82,7 +82,7 @@ def test_a_decoder_has_its_channels_last_and_leaves_inductor_no_norm(name, ops):
     assert f"fx_fusion_{ops}" in code and not re.search(
         "welford|linalg_vector_norm\\w*\\.run", code
     )
-    results = re.findall(r"extern_kernels.convolution.*\n.*\), \((.*?)\), '", code)
+    results = re.findall(r"extern_kernels.convolution.*\n.*?\), \((.*?)\)", code)
     channels_first = [strides for strides in results if strides.split(", ")[1] != "1"]
     assert len(results) > 15 and len(channels_first) <= 1  # the one behind the attention
 

@@ -4,6 +4,7 @@ import eager_quantisers
 import pytest
 import torch
 from cases_forms import modulation, of, turn
+from cases_windows import link
 from torch import bfloat16, float32
 
 from fx_fusion._forms import codec
@@ -27,6 +28,7 @@ from fx_fusion._fusions.norm_rope.form import (
     NormRope,
     NormRopeBackward,
 )
+from fx_fusion._fusions.window.form import Border, Frames, Moments, Pixels, Window
 
 
 def norm_rope(new):
@@ -81,6 +83,16 @@ def sum_runs(new):
     return codec.arguments(SumRuns(pieces))
 
 
+def conv_window(new):
+    pixels = Pixels(new(2, 3, 4, 5, 16), (link("plus", new(16)),), bfloat16)
+    pieces = Frames(Pixels(new(2, 16, 2, 4, 5).movedim(1, -1))), Frames(pixels, Norm("rms", 1e-6))
+    return codec.arguments(Window(pieces, bfloat16, (Border(), *[Border(1, 1)] * 2), zeros=8))
+
+
+def group_moments(new):
+    return codec.arguments(Moments(Pixels(new(2, 1, 4, 5, 16)), groups=4, runs=3))
+
+
 def learning(sample):
     def with_gradients(new):
         return sample(lambda *shape, **options: new(*shape, **options).requires_grad_())
@@ -115,6 +127,8 @@ SAMPLES = {
     "activation_backward": activation_backward,
     "activation_backward_": activation_backward,
     "sum_runs": sum_runs,
+    "conv_window": conv_window,
+    "group_moments": group_moments,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,
     "linear_sum": linear_sum,

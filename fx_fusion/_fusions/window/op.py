@@ -19,7 +19,7 @@ from fx_fusion._runtime.program import Program, divisor, template
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
 
-_CHUNKS = (4, 3, 2, 5)  # the vectors that a thread may hold of a pixel, the best first
+_CHUNKS = (4, 3, 2)  # the vectors that a thread may hold of a pixel, the best first. Five spill
 # Fewer threads on a pixel would write parts of sectors, and more would read them.
 _TRANSPOSING = {"lanes": 4, "chunks": 2}
 MOST_BORDER = 1024
