@@ -31,7 +31,7 @@ REDUCTIONS = {
     aten.sum, aten.mean, aten.var, aten.var_mean, aten.amax, aten.amin, aten.max, aten.min,
     aten.any, aten.prod, aten.cumsum,
 }  # fmt: skip
-BY_STORAGE = {aten.as_strided, aten.as_strided_scatter}  # these may see what lies beside a view
+_BY_STORAGE = {aten.as_strided, aten.as_strided_scatter}  # these may see beside a view
 _COMPUTATIONS = {*ATTENTION, *REDUCTIONS, aten.convolution, prims.fma}
 _WRITES = {aten.copy_, aten.index_put, aten.index_put_}
 # Not `view`, `view_as_complex` or `as_strided`, which need certain strides.
@@ -70,7 +70,7 @@ def trusted_layouts(graph: Graph) -> set[Node]:
         return node.all_input_nodes[:1] if nodes.is_view(node) else []
 
     compared = set(_inputs_of(filter(compares_strides, graph.nodes)))
-    addressed = set(_inputs_of(node for node in graph.nodes if op(node) in BY_STORAGE))
+    addressed = set(_inputs_of(node for node in graph.nodes if op(node) in _BY_STORAGE))
     return {*nodes.ancestors(compared, sources), *nodes.ancestors(addressed, views)}
 
 

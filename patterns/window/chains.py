@@ -42,7 +42,7 @@ KINDS: dict[Any, LinkKind] = {
 }
 MOST_LINKS = 12
 _MOST_TENSORS = 4  # as large as the result, that one kernel adds up
-_STORED_FROM = int(__import__("os").environ.get("STORED_FROM", 3))
+_STORED_FROM = 3  # large tensors in a sum; see `Chains.pixels`
 
 
 def lies_in_memory(node: Node) -> bool:
