@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 # The first match wins. Inductor names its kernels after their neighbours, attention included.
 # A matmul with a GELU epilogue is a matmul, and so is a convolution.
 KINDS = {
-    "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion"),
+    "glue": re.compile(r"^triton_(poi|red|per|for)|fx_fusion(?!_attention)"),
     "attention": re.compile(r"flash|fmha|sdpa|attention", re.I),
     "matmul": re.compile(
         r"nvjet|gemm|gemv|cublas|cutlass|xmma|splitK|int8pack|^triton_tem|fprop|dgrad|convolve",

@@ -27,11 +27,25 @@ class Coefficient(Form, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Blend(Form, Generic[T]):
+    """The mean of a tensor and `other`, with the weights `exp(own_log)` and `exp(other_log)`.
+
+    Each column of a log serves an equal run of channels. Where `other_log` is −∞, `other` may hold
+    anything.
+    """
+
+    other: T
+    own_log: T
+    other_log: T
+
+
+@dataclass(frozen=True)
 class Source(Form, Generic[T]):
-    """Reads the tensor beside it, which may then be int32, as `tensor · product(scales) + bias`."""
+    """Reads the tensor beside it, which may be int32, as `blend(it) · product(scales) + bias`."""
 
     scales: tuple[Coefficient[T], ...] = ()
     bias: Coefficient[T] | None = None
+    blend: Blend[T] | None = None
 
 
 @dataclass(frozen=True)

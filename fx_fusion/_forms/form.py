@@ -47,6 +47,10 @@ class KernelForm(Form, stored=False):
         """The form with this result in `dtype`, or None if the kernel cannot do that."""
         return None
 
+    def as_source(self) -> tuple[Any, Any] | None:
+        """Its input and that input's `Source`, if another kernel could do all of its work."""
+        return None
+
 
 @dataclass(frozen=True)
 class Field:

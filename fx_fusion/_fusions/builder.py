@@ -32,7 +32,7 @@ class Builder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.successors: dict[Node, Node] = {}  # of each node that has been replaced
-        self.spare: set[Node] = set()  # collectives that may go once nothing reads them
+        self.spare: set[Node] = set()  # calls with effects that may go once nothing reads them
         self._shared: dict[Any, Node] = {}
         self._owners: dict[int, Node] = {}  # by storage
         self._trusted_in = functools.cache(trusted_layouts)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
+from fx_fusion._forms.common import Blend, Choice, Coefficient, Norm, Source
 from fx_fusion._forms.form import ACTIVATION_DTYPES, OPERAND_DTYPES
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._torch.tensors import any_has_a_tangent
@@ -74,6 +74,18 @@ def check_input(tensor: Strided, source: Source[Strided] | None, shape: Sequence
     check_operand(tensor, shape, (*ACTIVATION_DTYPES, torch.int32) if source else ACTIVATION_DTYPES)
     for coefficient in (*source.scales, source.bias) if source else ():
         check_coefficient(coefficient, shape)
+    if source and source.blend:
+        require(tensor.shape[-1:] == (shape[-1],), tensor.name, "all channels", list(tensor.shape))
+        _check_blend(source.blend, shape)
+
+
+def _check_blend(blend: Blend[Strided], shape: Sequence[int]) -> None:
+    check_operand(blend.other, shape, ACTIVATION_DTYPES)
+    for log in (blend.own_log, blend.other_log):
+        runs = log.shape[-1] if log.shape else 1
+        expected = f"a last size that divides {shape[-1]}"
+        require(runs > 0 and shape[-1] % runs == 0, log.name, expected, runs)
+        check_operand(log, (*shape[:-1], runs), [torch.float32])
 
 
 def check_norm(norm: Norm[Strided] | None, shape: Sequence[int]) -> None:

@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fx_fusion._forms.common import Choice, Coefficient, Norm, Source
+from fx_fusion._forms.common import Blend, Choice, Coefficient, Norm, Source
 
 
 def evaluate(coefficient: Coefficient[Tensor]) -> Tensor:
@@ -35,7 +35,17 @@ def affine(
 def read(x: Tensor, source: Source[Tensor] | None) -> Tensor:
     if source is None:
         return x.float()
-    return affine(functools.reduce(affine, source.scales, x.float()), None, source.bias)
+    x = blended(x.float(), source.blend) if source.blend else x.float()
+    return affine(functools.reduce(affine, source.scales, x), None, source.bias)
+
+
+def blended(x: Tensor, blend: Blend[Tensor]) -> Tensor:
+    own, other = (
+        log.repeat_interleave(x.shape[-1] // log.shape[-1], -1) if log.dim() else log
+        for log in (blend.own_log, blend.other_log)
+    )
+    mean = x * (own - other).sigmoid() + blend.other.float() * (other - own).sigmoid()
+    return mean.where(other != -torch.inf, x)
 
 
 def normalise(x: Tensor, norm: Norm[Tensor] | None) -> Tensor:

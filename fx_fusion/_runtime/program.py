@@ -126,6 +126,12 @@ class Program:
         operand = self.operand(tensor, varies=True)
         if source is None:
             return operand
+        if tensor and (blend := source.blend):
+            logs = (
+                self.coefficient(Coefficient((log,)), tensor.shape[-1] // (1, *log.shape)[-1])
+                for log in (blend.own_log, blend.other_log)
+            )
+            operand = template("Blended", operand, self.activation(blend.other), *logs)
         return template("Source", operand, *map(self.coefficient, (source.bias, *source.scales)))
 
     def coefficient(self, coefficient: Coefficient[Strided] | None, group: int = 1) -> str:

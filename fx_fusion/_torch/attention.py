@@ -1,8 +1,4 @@
-"""Cures a fault in the backward of torch's cuDNN attention.
-
-It keeps its plan by the layouts of Q, K and V alone, and so reads each later result and gradient
-with the strides of the first. So each result gets Q's order, and each gradient the usual one.
-"""
+"""The layouts that torch's cuDNN attention needs."""
 
 import struct
 from collections.abc import Callable
@@ -19,7 +15,20 @@ _GRADIENT, _Q, _RESULT, _DROPOUT = 0, 1, 4, 13  # among its arguments
 _HEADS_WITHIN_TOKENS = 3, 1, 2, 0  # as the output projection's backward writes it
 
 
+def lower_as_attention(call: Node) -> None:
+    """For an op of ours that passes its first three arguments on as Q, K and V."""
+    lowering.lower_with(call, _lower_with_stock_layouts)
+
+
+def _lower_with_stock_layouts(node: Node, stock: Callable[..., Any], *args: Any) -> Any:
+    from torch._inductor.lowering import sdpa_constraint
+
+    return lowering.lower_call(node, stock, *sdpa_constraint(node, *args)[0])
+
+
 def give_one_layout(graph: Graph) -> None:
+    """Cures a fault in the backward. It keeps its plan by the layouts of Q, K and V alone, and so
+    reads each later result and gradient with the strides of the first."""
     for call in calls_that_need_one_layout(graph):
         lowering.lower_with(call, _lower)
 

@@ -20,6 +20,10 @@ class Axis:
     name: str
     size: Size
 
+    def in_runs(self, length: int) -> Axis:
+        """Takes one step for each `length` of this one's."""
+        return Axis(f"{self.name} in runs", self.size // length)
+
 
 class Fold(Unproved):
     """It could be followed if `axis` were two axes, the inner one of size `inner`."""

@@ -73,8 +73,15 @@ class Recipe:
 
 
 def view(element: Element, axes: Sequence[Axis], *, rank: int = 0) -> View:
-    """Axes that the element does not depend on have size 1. Leading ones go, down to `rank`."""
+    """Axes that the element does not depend on have size 1. Leading ones go, down to `rank`.
+
+    The element may take the last axis in runs.
+    """
     node, used = element.node, element.index.axes
+    if runs := [
+        each for each in used - set(axes) if axes and each.name == axes[-1].in_runs(1).name
+    ]:
+        axes = [*axes[:-1], *runs]
     if not used <= set(axes):
         raise Unproved("it varies along an axis that the kernel does not have")
     recipe = Recipe(nodes.shape(node))

@@ -15,9 +15,7 @@ class Call:
     """`form` holds whole views. `results` has the node of each result that is read, by number."""
 
     def __init__(self, node: Node) -> None:
-        arguments: Any = node.args
-        inputs, operands, text = arguments
-        self.node, self.form = node, codec.bind(text, [*map(View.whole, (*inputs, *operands))])
+        self.node, self.form = node, form_of(node)
         self.results: dict[Any, Node] = {user.args[1]: user for user in node.users}
         self._outputs = {x: Output(x, number) for number, x in self.results.items()}
         self._subjects: list[Subject] = []
@@ -51,6 +49,15 @@ def calls_in(graph: Graph) -> dict[Node, Call]:
     """Those with one node for each result that is read."""
     found = filter(_takes_a_form, nodes.our_calls(graph))
     return {x: call for x in found if len((call := Call(x)).results) == len(x.users) > 0}
+
+
+def form_of(node: Node) -> Any:
+    """That of a functional call of one of our kernels, with whole views. Otherwise None."""
+    if nodes.namespace(node) != "fx_fusion" or not _takes_a_form(node):
+        return None
+    arguments: Any = node.args
+    inputs, operands, text = arguments
+    return codec.bind(text, [*map(View.whole, (*inputs, *operands))])
 
 
 def _takes_a_form(node: Node) -> bool:

@@ -18,6 +18,7 @@ from fx_fusion.patterns.algebra.operands import Operands
 from fx_fusion.patterns.algebra.polynomial import Atom, Expansion
 from fx_fusion.patterns.algebra.trails import follow, roundings
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
+from fx_fusion.patterns.ends.blends import blend_at
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import op, prims
 from fx_fusion.patterns.linear import is_lone_product
@@ -30,6 +31,8 @@ def source_at(x: Element, operands: Operands) -> tuple[Element, Source[Element] 
     if nodes.is_elementwise(follow(x).end.node):
         with trying("scaled tensor", x.node):
             return _scaled(x, operands)
+    with trying("source in a kernel of its own", x.node):
+        return blend_at(x, operands.channel) or (x, None)
     return x, None
 
 

@@ -18,7 +18,9 @@ from torch.utils._pytree import tree_map_only
 from benchmarks import blocks, uses, vaes
 from benchmarks.case import Settings
 from fx_fusion._compiler.ownership import Ownership
+from fx_fusion._fusions.attention.fusion import SplitFusion
 from fx_fusion._torch import attention
+from fx_fusion.patterns.attention import finder as attention_finder
 
 pytestmark = needs_a_cuda_build
 
@@ -67,6 +69,23 @@ def test_nothing_reads_the_old_value_of_what_a_block_overwrites(arch, use, name)
     assert wrong == []
     joins_its_streams = name in ("flux_double", "qwen_image", "hunyuan_video")
     assert twins or joins_its_streams or use.startswith("train") or use == "int8"
+
+
+def attention_of_a_block(use):
+    block, args, kwargs = real_block("wan22_5b", use)
+    with (
+        torch.no_grad(),
+        mock.patch.multiple(attention_finder, FEWEST_KEYS=0, FEWEST_SCORES=0),
+        mock.patch.object(SplitFusion, "why_slower", lambda *_: None),
+    ):
+        (code,) = generate(block, *args, **kwargs)
+    return [step.name for step in steps_of(code) if "attention" in step.name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("use", "merge"), [("bf16", ["attention_merge_"]), ("fp8_row", [])])
+def test_a_split_attention_is_merged_in_place_or_by_its_quantiser(use, merge):
+    assert on_card(90, attention_of_a_block, use) == ["attention_parts", *merge] * 2
 
 
 def code_of_a_decoder(name):

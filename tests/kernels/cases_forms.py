@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from cases_norm_rope import EPS, non_finite
-from float64_formulas import cat, exact, normalised, rotated
+from float64_formulas import blended, cat, exact, normalised, rotated
 from torch import bfloat16, float16, float32, float64
 
 from fx_fusion._forms import codec
@@ -29,7 +29,8 @@ def read(x, source):
     if source is None:
         return exact(x)
     scales = [value_of(scale, 1) for scale in source.scales]
-    return math.prod(scales, start=exact(x)) + value_of(source.bias, 0)
+    x = blended(x, source.blend) if source.blend else exact(x)
+    return math.prod(scales, start=x) + value_of(source.bias, 0)
 
 
 def normed(x, norm):

@@ -98,6 +98,19 @@ def activated(x, function, dtype):
     return _rounded(ACTIVATIONS[function](x.value), slack, units)
 
 
+def blended(x, blend):
+    """A weight's error grows with the distance of the two logs, from which it is computed."""
+    own, other = (
+        log.cpu().double().repeat_interleave(x.shape[-1] // log.shape[-1], -1)
+        for log in (blend.own_log, blend.other_log)
+    )
+    is_alone = other == -math.inf
+    lead = (own - other).where(~is_alone, math.inf)
+    units = 2 * FUNCTION_UNITS + 3 * lead.abs().nan_to_num(0, posinf=0)
+    first, second = (_rounded(each.sigmoid(), 0, units) for each in (lead, -lead))
+    return exact(x) * first + exact(blend.other.cpu().where(~is_alone, 0)) * second
+
+
 def rotated(x, cos, sin, interleaved, signs=(1, -1, 1, 1)):
     """`x * cos + partner(x) * sin` on the leading channels, with a table entry for each."""
     x, rotary = exact(x), cos.shape[-1]

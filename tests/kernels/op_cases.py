@@ -5,6 +5,7 @@ A case takes a `Workspace`, calls an op, and checks both the values and the memo
 
 import cases_adaln
 import cases_backward
+import cases_blends
 import cases_forms
 import cases_norm_rope
 import cases_sinks
@@ -12,7 +13,15 @@ import cases_windows
 from launches import launches_of
 from workspace import Workspace
 
-_MODULES = cases_norm_rope, cases_adaln, cases_forms, cases_sinks, cases_backward, cases_windows
+_MODULES = (
+    cases_norm_rope,
+    cases_adaln,
+    cases_forms,
+    cases_sinks,
+    cases_backward,
+    cases_windows,
+    cases_blends,
+)
 CASES = {
     f"{module.__name__.removeprefix('cases_')}-{name}": case
     for module in _MODULES

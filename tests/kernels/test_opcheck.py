@@ -8,7 +8,7 @@ from cases_windows import link
 from torch import bfloat16, float32
 
 from fx_fusion._forms import codec
-from fx_fusion._forms.common import Norm
+from fx_fusion._forms.common import Blend, Norm
 from fx_fusion._forms.gradient import Gradient, NormBackward, Runs, SumRuns
 from fx_fusion._fusions.activation.form import Activation, Columns
 from fx_fusion._fusions.adaln.form import (
@@ -20,6 +20,7 @@ from fx_fusion._fusions.adaln.form import (
     Rows,
     RowsBackward,
 )
+from fx_fusion._fusions.attention.form import AttentionMerge
 from fx_fusion._fusions.linear_gelu.form import ActivationBackward, ColumnsBackward
 from fx_fusion._fusions.norm_rope.form import (
     Heads,
@@ -93,6 +94,15 @@ def group_moments(new):
     return codec.arguments(Moments(Pixels(new(2, 1, 4, 5, 16)), groups=4, runs=3))
 
 
+def attention_parts(new):
+    return *(new(2, tokens, 4, 64).transpose(1, 2) for tokens in (9, 140, 140)), None, 130
+
+
+def attention_merge(new):
+    blend = Blend(new(2, 5, 32), new(2, 5, 2, dtype=float32), new(2, 5, 2, dtype=float32))
+    return codec.arguments(AttentionMerge(new(2, 5, 32), blend))
+
+
 def learning(sample):
     def with_gradients(new):
         return sample(lambda *shape, **options: new(*shape, **options).requires_grad_())
@@ -129,6 +139,9 @@ SAMPLES = {
     "sum_runs": sum_runs,
     "conv_window": conv_window,
     "group_moments": group_moments,
+    "attention_parts": attention_parts,
+    "attention_merge": attention_merge,
+    "attention_merge_": attention_merge,
     "linear_gelu": linear_gelu,
     "linear_cat": linear_cat,
     "linear_sum": linear_sum,
