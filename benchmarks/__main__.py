@@ -17,6 +17,7 @@ import torch
 
 from benchmarks import (
     backward,
+    block_scales,
     blocks,
     compile_time,
     decoders,
@@ -37,6 +38,7 @@ from benchmarks.uses import USES
 GROUPS = [
     [Case("blocks", name, blocks.steps) for name in blocks.BLOCKS]
     + [Case("sites", name, sites.steps) for name in sites.SITES]
+    + [Case("block_scales", name, block_scales.steps) for name in block_scales.CASES]
     + [Case("backward", name, backward.steps) for name in backward.CASES]
     + [Case("sweep", name, sites.steps) for name in sites.SWEEP],
     [Case("host", name, host.steps, own_process=True) for name in host.HOST]

@@ -84,6 +84,10 @@ def _frame(drain: Drain) -> tuple[Axis, ...]:
         nodes.shape(node)[-1] for node in shaped if nodes.shape(node) and nodes.numel(node) == count
     ]
     widths = [each for each in lasts if isinstance(each, int) and each % run == 0]
+    if swizzled := [target.columns * run for target in drain.targets if target.columns]:
+        widths = swizzled
+    elif drain.codes and drain.codes.nibbles:  # which are packed as one long row
+        widths = [each for each in widths if each <= WIDEST_ROW and each != count] or widths
     if drain.run and (run not in GROUPS or not widths or max(widths) > WIDEST_ROW):
         widths = [run]
     if not widths:

@@ -115,6 +115,19 @@ def test_fp8(pipe, without_codegen, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 1])
+def test_mxfp8_and_nvfp4(pipe, without_codegen, monkeypatch, number):
+    """Up to the first matmul, which only Blackwell has."""
+    workflow = "torchao.prototype.mx_formats.inference_workflow"
+    monkeypatch.setattr(f"{workflow}.is_sm_at_least_100", lambda: True)
+    sees_tokens = run(RECIPES["FP8"][0].partition("fp8 = ")[0])["sees_tokens"]
+    run(RECIPES["MXFP8 and NVFP4"][number], pipe=pipe, sees_tokens=sees_tokens)
+    with contextlib.suppress(RuntimeError, ValueError):
+        pipe("", num_inference_steps=1)
+    assert "activation" in without_codegen[0]
+
+
+@pytest.mark.slow
 def test_loras(pipe, without_codegen):
     name = "transformer_blocks.0.ff.net.0.proj"
     before = pipe.transformer.get_submodule(name).weight.clone()

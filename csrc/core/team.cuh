@@ -41,6 +41,13 @@ __device__ __forceinline__ float warp_max(float size) {
   }
 }
 
+// The value of one thread in each aligned run of kTeam.
+template <int kTeam>
+__device__ __forceinline__ float from_seat(float value, int seat) {
+  if constexpr (kTeam == 1) return value;
+  return __shfl_sync(0xffffffffu, value, threadIdx.x % kWarp / kTeam * kTeam + seat);
+}
+
 // Sums over a team, which lies within a warp, or is the whole block. Each Use has its own scratch
 // memory, so that no barrier is needed between two sums.
 template <int kTeam, class Use, int N>

@@ -1,4 +1,4 @@
-// The 8-bit types, and the cast from float to them.
+// The types of codes and of their scales, and the casts from float to them.
 #pragma once
 
 #include "core/operand.cuh"
@@ -46,8 +46,41 @@ struct Float8 {
   }
 };
 
-using e4m3 = Float8<3, 7, 448>;
+// It is a scale's type too, and then as in `core/packed.cuh`, for one value.
+struct e4m3 : Float8<3, 7, 448> {
+  static __device__ __forceinline__ float get(const u32* words, int) {
+    const u32 size = words[0] & 0x7f, half = size == 0x7f ? 0x7fff : size << 7;
+    return half_to_float(u16(half | (words[0] & 0x80) << 8)) * 256.f;
+  }
+  static __device__ __forceinline__ u32 word(const float* values, int, int) {
+    const float four[4] = {values[0]};
+    return pack<false>(four);
+  }
+};
+
 using e5m2 = Float8<2, 15, 57344>;
+
+// A power of two, or NaN. A tie rounds up. The least is 2⁻¹²⁷, which is subnormal.
+struct e8m0 {
+  static constexpr int kBytes = 1;
+
+  static __device__ __forceinline__ float get(const u32* words, int) {
+    return __uint_as_float(words[0] << 23 | (words[0] == 0 || words[0] == 0xff) << 22);
+  }
+  static __device__ __forceinline__ u32 word(const float* values, int, int) {
+    const u32 size = __float_as_uint(values[0]) & 0x7fffffff, exponent = size >> 23;
+    return exponent == 0xff ? exponent : (size + (exponent ? 0x400000 : 0x200000)) >> 23;
+  }
+};
+
+// Takes the lowest byte of a float's bits.
+struct u8 {
+  static constexpr int kBytes = 1;
+
+  static __device__ __forceinline__ u32 word(const float* values, int, int) {
+    return __float_as_uint(values[0]) & 0xff;
+  }
+};
 
 struct i8 {
   static constexpr int kBytes = 1;
@@ -63,7 +96,10 @@ struct i8 {
 // Rounds to the type Rounded and to an integer, clamps, and casts. For i8 the bounds are integers.
 template <class Rounded, bool kToInteger, class Low, class High, bool kSaturate>
 struct Cast {
-  template <class T, int N>
+  static constexpr int kInAByte = 1;
+  static constexpr bool kSlowForNan = false;
+
+  template <class T, bool kMayBeNan, int N>
   static __device__ __forceinline__ Packed<T, N> apply(const float (&values)[N], const Row& row) {
     Packed<T, N> codes;
     const auto rounded = Packed<Rounded, N>::round(values);
@@ -87,6 +123,35 @@ struct Cast {
       }
     }
     return codes;
+  }
+};
+
+// Rounds to the type Rounded, and then to e2m1, whose magnitudes are 0 to 2 in halves, 3, 4 and 6.
+template <class Rounded, u32 kNan, bool kFirstIsHigh, bool kNegativeZero>
+struct Nibbles {
+  static constexpr int kInAByte = 2;
+  static constexpr bool kSlowForNan = true;
+
+  template <class T, bool kMayBeNan, int N>
+  static __device__ __forceinline__ Packed<T, N / 2> apply(const float (&values)[N], const Row&) {
+    static_assert(N <= 8);
+    // A code is the least of four lines. The last place of 2²³ is 1, so each sum rounds one.
+    constexpr float kUnit = 0x1p23f;
+    constexpr u32 kUnitBits = 0x4b000000;
+    const auto rounded = Packed<Rounded, N>::round(values);
+    u32 word = 0, units = 0;
+#pragma unroll
+    for (int at = N - 1; at >= 0; --at) {
+      const float given = rounded[at ^ kFirstIsHigh], size = fabsf(given);
+      const float low = fminf(fmaf(size, 2.f, kUnit), size + (kUnit + 2));
+      const float high = fminf(fmaf(size, 0.5f, kUnit + 4), kUnit + 7);
+      const bool is_nan = kMayBeNan && given != given;
+      const u32 sign = __float_as_uint(kNegativeZero ? given : __fadd_rn(given, 0.f)) >> 31;
+      word = word << 1 | (is_nan ? 0 : sign);
+      word = word * 8 + (is_nan ? kUnitBits + kNan : __float_as_uint(fminf(low, high)));
+      units = units * 16 + kUnitBits;
+    }
+    return {{word - units}};
   }
 };
 

@@ -1,9 +1,8 @@
-// Where a result goes: to memory as it is, as 8-bit codes with their scales, or into sums.
+// Where a result goes: to memory as it is, as codes with their scales, or into sums.
 #pragma once
 
 #include "core/team.cuh"
-#include "ends/codes.cuh"
-#include "ends/steps.cuh"
+#include "ends/scales.cuh"
 
 namespace fx_fusion {
 
@@ -23,9 +22,11 @@ struct Rounded {
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (tile.has_item(0) && tile.has_chunk(chunk)) visit(chunk, kStart + tile.start(chunk));
+      if (tile.has_item(0) && tile.has_chunk(chunk)) visit(chunk, column(chunk));
     }
   }
+
+  __device__ __forceinline__ int column(int chunk) const { return kStart + tile.start(chunk); }
 };
 
 // The largest magnitude among some vectors, or NaN.
@@ -51,63 +52,52 @@ struct Peak {
   }
 };
 
-template <class Out, class Steps>
-struct Scale {
-  static __device__ __forceinline__ void store(const Row& row, int group, float peak) {
-    const float scale = Steps::apply(peak, row);
-    Out::template store<1, Role::table>(row, group, Packed<typename Out::Type, 1>::round(&scale));
-  }
-};
-
 // The factor is Steps applied to Given, or else to the peak. With kByColumn, Given varies in a row.
 template <class Out, class Given, bool kByColumn, class Steps, bool kMultiply, class Cast>
 struct Codes {
   static constexpr bool kNeedsPeak = !kPresent<Given>;
 
-  // There is one peak for all the parts, or one for each chunk. No value exceeds its peak.
+  static __device__ __forceinline__ float factor(const Row& row, float peak) {
+    float start[1] = {peak};
+    if constexpr (kPresent<Given>) Given::evaluate(start, row, 0);
+    return Steps::apply(start[0], row);
+  }
+
+  // There is one peak and factor for all the parts, or for each chunk. No value exceeds its peak.
   template <int K, class... Parts>
   static __device__ __forceinline__ void store(const Row& row, const float (&peaks)[K],
-                                               const Parts&... parts) {
-    if constexpr (kByColumn) {
-      const auto scaled = [&](float x, int, float given) {
-        const float factor = Steps::apply(given, row);
-        return kMultiply ? x * factor : x / factor;
-      };
-      (store_part(row, parts, scaled), ...);
-    } else {
+                                               const float (&plain)[K], const Parts&... parts) {
+    const auto exactly = [&](float x, int chunk, float given) {
+      const float factor = kByColumn ? Steps::apply(given, row) : plain[chunk % K];
+      return kMultiply ? x * factor : x / factor;
+    };
+    if constexpr (!kByColumn && (!kMultiply || Cast::kSlowForNan)) {
       Factor factors[K];
       bool is_quick = true;
 #pragma unroll
       for (int k = 0; k < K; ++k) {
-        float start[1] = {peaks[k]};
-        if constexpr (kPresent<Given>) Given::evaluate(start, row, 0);
-        factors[k] = Factor::of(Steps::apply(start[0], row));
-        is_quick &= factors[k].divides_up_to(peaks[k]);
+        factors[k] = Factor::of(plain[k]);
+        is_quick &= kMultiply ? peaks[k] * plain[k] * 0.f == 0.f : factors[k].divides_up_to(peaks[k]);
       }
-      if constexpr (kMultiply) {
-        const auto scaled = [&](float x, int chunk, float) { return x * factors[chunk % K].value; };
-        (store_part(row, parts, scaled), ...);
-      } else if (is_quick) {
-        const auto scaled = [&](float x, int chunk, float) { return factors[chunk % K].divide(x); };
-        (store_part(row, parts, scaled), ...);
-      } else {
-        const auto scaled = [&](float x, int chunk, float) { return x / factors[chunk % K].value; };
-        (store_part(row, parts, scaled), ...);
-      }
+      const auto quickly = [&](float x, int chunk, float) {
+        return kMultiply ? x * plain[chunk % K] : factors[chunk % K].divide(x);
+      };
+      if (is_quick) return (store_part<false>(row, parts, quickly), ...);
     }
+    (store_part<true>(row, parts, exactly), ...);
   }
 
-  template <class Part, class Scaled>
+  template <bool kMayBeNan, class Part, class Scaled>
   static __device__ __forceinline__ void store_part(const Row& row, const Part& part,
                                                     Scaled scaled) {
     constexpr int N = Part::kVector;
-    part.for_each([&](int chunk, int column) {
+    part.for_each([&](int chunk, u32 column) {
       float values[N], given[N] = {};
       if constexpr (kByColumn) Given::evaluate(given, row, column);
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = scaled(part.at[chunk][i], chunk, given[i]);
-      const auto codes = Cast::template apply<typename Out::Type>(values, row);
-      Out::template store<N, Part::kAccess>(row, column, codes);
+      const auto codes = Cast::template apply<typename Out::Type, kMayBeNan>(values, row);
+      Out::template store<N / Cast::kInAByte, Part::kAccess>(row, column / Cast::kInAByte, codes);
     });
   }
 };
@@ -149,26 +139,44 @@ struct Sink {
     (own.add(parts.at), ...);
     float peak[1] = {own.value()};
     if constexpr (kReduces) peak[0] = team_max<Tile::kLanes, Sink>(peak[0]);
-    if constexpr (kPresent<Codes>) Codes::store(tile.row(0), peak, parts...);
-    if (tile.lane == 0 && tile.has_item(0)) (Scales::store(tile.row(0), 0, peak[0]), ...);
+    if constexpr (kPresent<Codes>) {
+      Codes::store(tile.row(0), peak, {Codes::factor(tile.row(0), peak[0])}, parts...);
+    }
+    if (tile.lane == 0 && tile.has_item(0)) (Scales::store(tile.row(0), {0}, peak), ...);
   }
 
+  // The threads of a group have one group in each chunk. They deal out the scales among them.
   template <class Tile, class Part>
   static __device__ __forceinline__ void quantise_groups(const Tile& tile, const Part& part) {
-    constexpr int kTeam = kGroup / Tile::kVector;
-    float peaks[Part::kChunks];
+    constexpr int kTeam = kGroup / Tile::kVector, kChunks = Part::kChunks;
+    constexpr int kTurns = (kChunks - 1) / kTeam + 1;
+    const int seat = tile.lane % kTeam;
+    float peaks[kChunks], own_peaks[kTurns];
 #pragma unroll
-    for (int chunk = 0; chunk < Part::kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
       Peak<T> own;
       own.add(part.at[chunk]);
       // Past the end of the row, a zero would send the thread to the slow division.
       peaks[chunk] = warp_max<kTeam>(part.tile.has_chunk(chunk) ? own.value() : 1.f);
+      if (chunk % kTeam == 0 || chunk % kTeam == seat) own_peaks[chunk / kTeam] = peaks[chunk];
     }
-    if constexpr (kPresent<Codes>) Codes::store(tile.row(0), peaks, part);
-    if (tile.lane % kTeam != 0) return;
-    part.for_each([&]([[maybe_unused]] int chunk, [[maybe_unused]] u32 column) {
-      (Scales::store(tile.row(0), column / kGroup, peaks[chunk]), ...);
-    });
+    [[maybe_unused]] float own_factors[kTurns], factors[kChunks];
+    [[maybe_unused]] int groups[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int chunk = turn * kTeam + seat;
+      const bool is_stored = tile.has_item(0) && part.tile.has_chunk(chunk);
+      groups[turn] = is_stored ? int(u32(part.column(chunk)) / kGroup) : -1;
+      if constexpr (kPresent<Codes>) own_factors[turn] = Codes::factor(tile.row(0), own_peaks[turn]);
+    }
+    (Scales::store(tile.row(0), groups, own_peaks), ...);
+    if constexpr (kPresent<Codes>) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        factors[chunk] = from_seat<kTeam>(own_factors[chunk / kTeam], chunk % kTeam);
+      }
+      Codes::store(tile.row(0), peaks, factors, part);
+    }
   }
 };
 

@@ -1,21 +1,23 @@
 """A sink in plain PyTorch. For equal values, the kernels give these codes and scales exactly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fx_fusion._forms.sink import Codes, Operation, Sink, Stored, outputs_of, range_of
-
-_E4M3_OVERFLOW = 464  # half way from the largest number to the next, which is NaN
-_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "times": torch.mul,
-    "over": torch.div,
-    "under": lambda number, value: value / number,
-    "plus": torch.add,
-    "at_least": torch.maximum,
-    "at_most": torch.minimum,
-}
+from fx_fusion._ends.steps import apply, beside, cast
+from fx_fusion._forms.nibbles import packed
+from fx_fusion._forms.sink import (
+    TILE_ROWS,
+    TILE_SCALES,
+    Codes,
+    Scale,
+    Sink,
+    Stored,
+    outputs_of,
+    range_of,
+)
 
 
 def drain(
@@ -26,47 +28,44 @@ def drain(
 
 
 def _result(output: Stored, x: Tensor, dtype: torch.dtype, sink: Sink[Tensor] | None) -> Tensor:
-    x = x.to(dtype).float()
+    x = x.where(x.isnan(), x.to(dtype).float())  # the code of a NaN in e2m1 follows its bits
     if sink is None or output.kind == "value":
         return x
     group = sink.group or x.shape[-1]
     peaks = x.unflatten(-1, (-1, group)).abs().amax(-1)
     if sink.codes is None or output.kind == "scale":
-        return _apply(sink.scales[output.scale].steps, peaks)
+        return _scales(peaks, sink.scales[output.scale])
     if (given := sink.codes.given) is not None:
-        return _encode(x, _apply(sink.codes.steps, _beside(x, given)), sink.codes)
-    return _encode(x, _apply(sink.codes.steps, peaks).repeat_interleave(group, -1), sink.codes)
+        return _encode(x, apply(sink.codes.steps, beside(x, given)), sink.codes)
+    return _encode(x, apply(sink.codes.steps, peaks).repeat_interleave(group, -1), sink.codes)
 
 
-def _apply(steps: Sequence[Operation[Tensor]], number: Tensor) -> Tensor:
-    for step in steps:
-        if isinstance(step.value, torch.dtype):
-            number = number.to(step.value).float()
-        elif step.value is None:
-            number = number.reciprocal()
-        else:
-            # As a tensor, because a division by a Python number may run as a product.
-            number = _OPERATIONS[step.kind](number, _beside(number, step.value))
-    return number
+def _scales(peaks: Tensor, scale: Scale[Tensor]) -> Tensor:
+    scales = apply(scale.steps, peaks)
+    if scale.dtype == torch.uint8:
+        scales = scales.view(torch.int32).to(torch.uint8)
+    elif scale.dtype.itemsize == 1:
+        scales = cast(scales, scale.dtype)
+    return (
+        _swizzled(scales.view(torch.uint8).flatten(0, -2)).view(scale.dtype)
+        if scale.swizzled
+        else scales
+    )
 
 
-def _beside(x: Tensor, value: Tensor | float) -> Tensor:
-    """In float32, with no copy from the host, which a CUDA graph could not hold."""
-    if not isinstance(value, Tensor):
-        value = x.new_full((), value, dtype=torch.float64)
-    return value.float()
+def _swizzled(scales: Tensor) -> Tensor:
+    rows, columns = scales.shape
+    whole = F.pad(scales, (0, -columns % TILE_SCALES, 0, -rows % TILE_ROWS))
+    tiles = whole.unflatten(1, (-1, TILE_SCALES)).unflatten(0, (-1, TILE_ROWS // 32, 32))
+    return tiles.permute(0, 3, 2, 1, 4).flatten()
 
 
 def _encode(x: Tensor, factor: Tensor, codes: Codes[Tensor]) -> Tensor:
-    """Spells out each overflow, as the cast's own differs between devices and torch versions."""
     x = x * factor if codes.multiply else x / factor
     x = x.to(codes.rounded_to or torch.float32).float()
+    if codes.nibbles:
+        return packed(x, codes.nibbles)
     x = x.round() if codes.to_integer else x
-    x = x if codes.low is None else x.maximum(_beside(x, codes.low))
-    x = x if codes.high is None else x.minimum(_beside(x, codes.high))
-    x = x.clamp(*range_of(codes.dtype)) if codes.saturate else x
-    if codes.dtype == torch.int8:
-        x = x.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
-    elif codes.dtype == torch.float8_e4m3fn:
-        x = x.where(x.abs() <= _E4M3_OVERFLOW, torch.nan)
-    return x.to(codes.dtype)
+    x = x if codes.low is None else x.maximum(beside(x, codes.low))
+    x = x if codes.high is None else x.minimum(beside(x, codes.high))
+    return cast(x.clamp(*range_of(codes.dtype)) if codes.saturate else x, codes.dtype)

@@ -1,20 +1,24 @@
 """What the ops that have sinks share: their checks, results and C++ types."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+from fx_fusion._ends import steps
 from fx_fusion._forms.common import Coefficient
 from fx_fusion._forms.form import ACTIVATION_DTYPES
+from fx_fusion._forms.nibbles import NANS
 from fx_fusion._forms.sink import (
+    BYTE_SCALE_DTYPES,
     CODE_DTYPES,
+    E2M1,
     GROUPS,
+    SCALE_DTYPES,
+    TILE_ROWS,
+    TILE_SCALES,
     Codes,
-    Operation,
     Sink,
     Stored,
     outputs_of,
@@ -37,12 +41,15 @@ def check(sink: Sink[Strided] | None, shape: Sequence[int], widths: Sequence[int
         for width in widths:
             require(width % group == 0, "group", f"a divisor of the {width} channels", group)
     for scale in sink.scales:
-        checks.check_dtype("scales", scale.dtype, ACTIVATION_DTYPES)
-        _check_steps(scale.steps)
+        checks.check_dtype(
+            "scales", scale.dtype, BYTE_SCALE_DTYPES if scale.swizzled else SCALE_DTYPES
+        )
+        steps.check(scale.steps)
     if codes := sink.codes:
-        checks.check_dtype("codes", codes.dtype, CODE_DTYPES)
+        checks.check_dtype("codes", codes.dtype, (E2M1,) if codes.nibbles else CODE_DTYPES)
         checks.check_dtype("rounded_to", codes.rounded_to or torch.float32, ACTIVATION_DTYPES)
-        _check_steps(codes.steps)
+        steps.check(codes.steps)
+        _check_nibbles(codes, widths)
         low, high = replace(codes, saturate=False).bounds
         require(low < high, "low", f"a number below high, {high}", low)
         for bound in (x for x in (codes.low, codes.high) if isinstance(x, Strided)):
@@ -52,22 +59,41 @@ def check(sink: Sink[Strided] | None, shape: Sequence[int], widths: Sequence[int
             checks.check_operand(codes.given, shape)
 
 
-def _check_steps(steps: Sequence[Operation[Strided]]) -> None:
-    for step in steps:
-        if step.kind == "round":
-            require(step.value in ACTIVATION_DTYPES, "steps", "a dtype to round to", step)
-        elif step.kind == "reciprocal":
-            require(step.value is None, "steps", "a reciprocal with no value", step)
-        elif isinstance(step.value, Strided):
-            checks.check_operand(step.value, ())
-        else:
-            require(isinstance(step.value, int | float), "steps", "a number as the value", step)
+def _check_nibbles(codes: Codes[Strided], widths: Sequence[int]) -> None:
+    if codes.nibbles is None:
+        return
+    nans, others = codes.nibbles.nans, (codes.to_integer, codes.low, codes.high, codes.saturate)
+    are_codes = len(nans) == len(NANS) and all(0 <= each < 16 for each in nans)
+    require(are_codes, "nans", f"{len(NANS)} codes of 4 bits", nans)
+    require(others == (False, None, None, False), "codes", "no rounding or clamp for e2m1", others)
+    require(all(each % 2 == 0 for each in widths), "codes", "even widths for e2m1", widths)
 
 
-def result(output: Stored, sinks: Sequence[Sink[Strided] | None], shape: Sequence[int]) -> Result:
-    if output.kind == "scale" and (sink := sinks[output.value]):
-        shape = (*shape[:-1], shape[-1] // sink.group if sink.group else 1)
-    return Result.dense(shape, output.dtype)
+def result(
+    output: Stored,
+    sinks: Sequence[Sink[Strided] | None],
+    shape: Sequence[int],
+    pieces: list[Strided],
+) -> tuple[Result, list[Strided]]:
+    """One of a `Family`'s results, which joins these pieces along the tokens."""
+    *rows, width = shape
+    sink = sinks[output.value] if output.kind in ("codes", "scale") else None
+    if sink and output.kind == "scale":
+        width = _groups(sink, width)
+        if sink.scales[output.scale].swizzled:
+            count = _filled_up(math.prod(rows), TILE_ROWS) * _filled_up(width, TILE_SCALES)
+            return Result.dense([count], output.dtype), []
+    elif sink and sink.codes:
+        width //= sink.codes.in_a_byte
+    return Result.dense((*rows, width), output.dtype), pieces
+
+
+def _groups(sink: Sink[Strided], width: int) -> int:
+    return width // sink.group if sink.group else 1
+
+
+def _filled_up(count: int, tile: int) -> int:
+    return (count + tile - 1) // tile * tile
 
 
 def of_tokens(sink: Sink[Strided] | None, start: int, tokens: int) -> Sink[Strided] | None:
@@ -89,39 +115,57 @@ def spell(
     program: Program,
     values: Sequence[tuple[torch.dtype, Sink[Strided] | None]],
     targets: Sequence[Strided],
+    shape: Sequence[int],
+    start: int = 0,
 ) -> list[str]:
-    """The `Sink` of `csrc/ends/sink.cuh` for each value. `targets` follow the results."""
+    """The `Sink` of `csrc/ends/sink.cuh` for each value. `targets` follow the results.
+
+    They are the piece from token `start` on, of values that have `shape`.
+    """
     target = {
         (output.kind, output.value, output.scale): tensor
         for output, tensor in zip(outputs_of(values), targets, strict=True)
     }
-
-    @functools.cache  # with the same words, the compiler sees what two chains have in common
-    def step_type(step: Operation[Strided]) -> str:
-        if isinstance(step.value, torch.dtype):
-            return template("RoundTo", TYPES[step.value])
-        if step.value is None:
-            return "Reciprocal"
-        is_tensor = isinstance(step.value, Strided)
-        value: Any = program.operand if is_tensor else program.scalar
-        return template("Step", f"StepKind::{step.kind}", value(step.value))
-
-    types = []
+    steps_type, types = steps.speller(program), []
     for index, (dtype, sink) in enumerate(values):
         kept = program.activation(target.get(("value", index, 0)))
         sink = sink or Sink(None)
         parts = [ABSENT]
-        if sink.codes:
-            steps = template("Steps", *map(step_type, sink.codes.steps))
-            parts = [_codes_type(program, sink.codes, steps, target["codes", index, 0])]
+        if codes := sink.codes:
+            parts = [
+                _codes_type(program, codes, steps_type(codes.steps), target["codes", index, 0])
+            ]
         for at, scale in enumerate(sink.scales):
-            out = program.scalars(target["scale", index, at], varies=True)
-            parts.append(template("Scale", out, template("Steps", *map(step_type, scale.steps))))
+            tensor = target["scale", index, at]
+            if scale.swizzled:
+                *_, second, tokens = (1, *shape[:-1])
+                words = program.words(start, second * tokens, tokens, math.prod(shape[:-1]))
+                out = template(
+                    "Swizzled", TYPES[tensor.dtype], tensor.slot, words, _groups(sink, shape[-1])
+                )
+            else:
+                out = program.scalars(tensor, varies=True)
+            parts.append(template("Scale", out, steps_type(scale.steps)))
         types.append(template("Sink", TYPES[dtype], kept, sink.group or 0, *parts))
     return types
 
 
-def _codes_type(program: Program, codes: Codes[Strided], steps: str, target: Strided) -> str:
+def _codes_type(program: Program, codes: Codes[Strided], factor: str, target: Strided) -> str:
+    cast, given, by_column = _cast_type(program, codes), ABSENT, False
+    if isinstance(codes.given, Strided):
+        given = program.coefficient(Coefficient((codes.given,)))
+        by_column = codes.given.varies_by_column
+    elif codes.given is not None:
+        given = template("Coefficient", program.scalar(codes.given), False)
+    out = program.activation(target)
+    return template("Codes", out, given, by_column, factor, codes.multiply, cast)
+
+
+def _cast_type(program: Program, codes: Codes[Strided]) -> str:
+    rounded_to = TYPES[codes.rounded_to or torch.float32]
+    if nibbles := codes.nibbles:
+        choices = nibbles.nans[1], nibbles.first_is_high, nibbles.has_negative_zero
+        return template("Nibbles", rounded_to, *choices)
     bounds, limits = codes.bounds, range_of(codes.dtype)
     saturates = limits[0] <= bounds[0] and bounds[1] <= limits[1]
     clamps = []
@@ -132,13 +176,4 @@ def _codes_type(program: Program, codes: Codes[Strided], steps: str, target: Str
             clamps.append(ABSENT)
         else:
             clamps.append(program.scalar(int(bound) if codes.dtype == torch.int8 else bound))
-    rounded_to = TYPES[codes.rounded_to or torch.float32]
-    cast = template("Cast", rounded_to, codes.to_integer, *clamps, saturates)
-    given, by_column = ABSENT, False
-    if isinstance(codes.given, Strided):
-        given = program.coefficient(Coefficient((codes.given,)))
-        by_column = codes.given.varies_by_column
-    elif codes.given is not None:
-        given = template("Coefficient", program.scalar(codes.given), False)
-    out = program.activation(target)
-    return template("Codes", out, given, by_column, steps, codes.multiply, cast)
+    return template("Cast", rounded_to, codes.to_integer, *clamps, saturates)

@@ -7,40 +7,65 @@ from typing import Any, Generic, Literal
 
 import torch
 
-from fx_fusion._forms.form import Form, T
+from fx_fusion._forms.form import ACTIVATION_DTYPES, Form, T
+from fx_fusion._forms.nibbles import Nibbles
 
 CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+E2M1 = torch.float4_e2m1fn_x2  # as a result, its pairs are uint8
+BYTE_SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+SCALE_DTYPES = (*ACTIVATION_DTYPES, *BYTE_SCALE_DTYPES)
+TILE_ROWS, TILE_SCALES = 128, 4  # of swizzled scales
 GROUPS = (8, 16, 32, 64, 128, 256)  # a thread holds up to 8 channels of one, and a warp all
 
 OperationKind = Literal[
-    "times", "over", "under", "plus", "at_least", "at_most", "reciprocal", "round"
-]
+    "times", "over", "under", "plus", "at_least", "at_most", "reciprocal", "round",
+    "take", "equals", "below", "convert", "log2", "exp2", "power_of", "ceil", "floor", "nearest",
+    "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Earlier(Form):
+    """What `s` was after so many operations."""
+
+    count: int
 
 
 @dataclass(frozen=True)
 class Operation(Form, Generic[T]):
-    """One correctly rounded float32 operation on a number `s`. Each keeps a NaN.
+    """One operation on 32 bits `s`, as torch does it in float32. Arithmetic keeps a NaN.
 
     times:  s · value       plus:      s + value         reciprocal:  1 / s
     over:   s / value       at_least:  max(s, value)     round:       s in the dtype `value`
-    under:  value / s       at_most:   min(s, value)
+    under:  value / s       at_most:   min(s, value)     power_of:    value ** s
+    take:   value           convert:   s as an int32     equals, below:  the int32 1 or 0
+
+    `on_integers` reads both as int32, and `convert` then gives a float. With `when`, `s` stays as
+    it is unless that has a bit set.
     """
 
     kind: OperationKind
-    value: float | T | torch.dtype | None = None
+    value: float | T | torch.dtype | Earlier | None = None
+    on_integers: bool = False
+    when: Earlier | None = None
 
 
 @dataclass(frozen=True)
 class Scale(Form, Generic[T]):
-    """A result with one number for each group: `steps` applied to its absolute maximum."""
+    """A result with one number for each group: `steps` applied to its absolute maximum.
+
+    A uint8 is their lowest byte. Swizzled, the result is flat, and has the tiles of 128 rows by
+    4 scales that Blackwell's matmuls read: `[32, 4 runs of 32 rows, 4]`, filled up with zeros.
+    """
 
     steps: tuple[Operation[T], ...]
     dtype: torch.dtype
+    swizzled: bool = False
 
 
 @dataclass(frozen=True)
 class Codes(Form, Generic[T]):
-    """An 8-bit result. Its factor is `steps` applied to `given`, or else to the group's maximum.
+    """8 or 4 bits a value. Its factor is `steps` applied to `given`, or else to the group's peak.
 
     Each value is divided by the factor, and then meets the fields from `rounded_to` on, in order.
     The cast rounds to the nearest even float, or truncates to an integer. Unless it saturates, an
@@ -56,6 +81,15 @@ class Codes(Form, Generic[T]):
     low: float | T | None = None  # a tensor has one number, and suits float codes only
     high: float | T | None = None
     saturate: bool = False
+    nibbles: Nibbles | None = None  # for e2m1, in place of the four fields above
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.dtype == E2M1 else self.dtype
+
+    @property
+    def in_a_byte(self) -> int:
+        return 2 if self.dtype == E2M1 else 1
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -102,7 +136,7 @@ def outputs_of(values: Sequence[tuple[torch.dtype, Sink[Any] | None]]) -> list[S
         if sink is None or sink.keep:
             stored.append(Stored("value", dtype, index))
         if sink is not None:
-            quantised += [Stored("codes", sink.codes.dtype, index)] if sink.codes else []
+            quantised += [Stored("codes", sink.codes.stored_dtype, index)] if sink.codes else []
             quantised += [Stored("scale", s.dtype, index, at) for at, s in enumerate(sink.scales)]
     return stored + quantised
 

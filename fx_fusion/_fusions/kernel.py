@@ -14,7 +14,7 @@ from fx_fusion._ends.runs import length_for
 from fx_fusion._forms import codec
 from fx_fusion._forms.form import Field, Role, map_tensors, tensors_of
 from fx_fusion._forms.gradient import Runs, SumRuns
-from fx_fusion._forms.sink import CODE_DTYPES
+from fx_fusion._forms.sink import BYTE_SCALE_DTYPES, CODE_DTYPES
 from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, F, Fusion
 from fx_fusion._library.family import OP_OF_FORM
@@ -25,7 +25,7 @@ from fx_fusion.patterns.graph.sizes import Size, as_size, product, quotient
 from fx_fusion.patterns.sites.site import Site, between, why_not_in
 from fx_fusion.patterns.sites.widths import width_symbols
 
-_OF_SOURCES_AND_SINKS = (torch.int32, *CODE_DTYPES)
+_OF_SOURCES_AND_SINKS = (torch.int32, *CODE_DTYPES, *BYTE_SCALE_DTYPES)
 FED_BY_ELEMENTWISE = "Inductor fuses it into the elementwise op before it, which is faster"
 
 

@@ -19,7 +19,9 @@ TYPES = {
     torch.bool: "boolean",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
+    torch.float8_e8m0fnu: "e8m0",
     torch.int8: "i8",
+    torch.uint8: "u8",
 }
 _BLOCKS_IN_A_ROUND = 256  # a few megabytes, which any L2 holds
 _MOST_UNITS = 2**31 - 2**24  # leaves the padding of the last round within the grid's limit

@@ -48,10 +48,11 @@ def holds_statically(condition: sympy.Basic) -> bool:
 def pinnable(symbols: set[sympy.Symbol], graph: Graph) -> set[sympy.Symbol]:
     """Those that have a present value, and may be guarded on it.
 
-    Inductor traces a custom op's write twice, and fails if a size of it has become a number.
+    Nothing checks a guard in an exported program. Inductor traces a custom op's write twice,
+    and fails if a size of it has become a number.
     """
-    if not (known := symbols & example_sizes().keys()):
-        return known
+    if not (known := symbols & example_sizes().keys()) or not TracingContext.try_get():
+        return set()
     writes = wrapped_writes(graph)
     written = [x.meta["val"] for node in writes for x in node.all_input_nodes if "val" in x.meta]
     return known - set(_promised_dynamic(_shape_env())) - set(free_symbols(written))
@@ -92,8 +93,10 @@ def example_sizes() -> dict[sympy.Symbol, sympy.Integer]:
 
 
 def _shape_env() -> Any:
-    context = TracingContext.try_get()
-    return context.fake_mode.shape_env if context and context.fake_mode else None
+    from torch._inductor.virtualized import V
+
+    context = TracingContext.try_get()  # AOTInductor has none
+    return getattr(context.fake_mode if context else V.fake_mode, "shape_env", None)
 
 
 def restrided_outputs(output: Node) -> set[Node]:

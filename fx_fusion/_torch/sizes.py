@@ -38,6 +38,11 @@ def compute(size: sympy.Expr, call: Callable[..., Any]) -> Any:
     return step(*size.args) if len(size.args) == 1 else functools.reduce(step, size.args)
 
 
+def floor_quotient(size: Any, divisor: int) -> sympy.Expr:
+    """As torch writes `size // divisor`."""
+    return functions.FloorDiv(sympy.sympify(size), sympy.Integer(divisor))
+
+
 def are_computable(arguments: Any, has_source: Callable[[sympy.Symbol], bool]) -> bool:
     """Whether `compute` can take each size among them down to symbols that have a source."""
     sizes = (each for each in tree_leaves(arguments) if isinstance(each, sympy.Expr))

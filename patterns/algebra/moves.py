@@ -25,6 +25,12 @@ def sign_of(element: Element) -> int:
     return -1 if target is aten.neg or (target is aten.mul and node.args[1] == -1) else 1
 
 
+def only_moves(node: Node) -> bool:
+    """Whether its rule leads to the very same bits."""
+    is_move = op(node) in RULES and (nodes.is_view(node) or op(node) is aten.clone)
+    return is_move and op(node) not in (aten.view.dtype, aten._conj, *nodes.COMPLEX_VIEWS)
+
+
 def _source(node: Node) -> Node:
     source = node.args[0]
     if not isinstance(source, Node) or not (nodes.is_tensor(source) or op(source) in nodes.SLICES):

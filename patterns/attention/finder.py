@@ -66,14 +66,14 @@ def _is_long_and_ragged(call: Node) -> bool:
 
 
 def _why_not(call: Node, results: list[Node], stage: Stage) -> str | None:
-    if stage is not Stage.INFERENCE:
-        return "it is in a graph with gradients; run inference under torch.no_grad()"
     if argument(call, "attn_bias") is not None or argument(call, "attn_mask") is not None:
         return "it has a mask"
     if argument(call, "is_causal"):
         return "it is causal"
     if argument(call, "dropout_p"):
         return "it has dropout"
+    if stage is not Stage.INFERENCE:
+        return "its graph computes gradients, and the split is for inference"
     if len(results) != 1 or len(call.users) != 1:
         return "its log-sum-exp, or another of its results, is read too"
     return "its scale is symbolic" if isinstance(argument(call, "scale"), Node) else None

@@ -25,6 +25,7 @@ class Target:
     node: Node
     scale: int | None = None
     reducer: Any = None  # the op that takes it from the results of several rows
+    columns: int | None = None  # if it is swizzled, the scales in a row
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,10 @@ class Drain:
         group = None if self.run in (None, axes[-1].size) else self.run
         if group and (group not in GROUPS or any(width % group for width in widths)):
             raise Limit(f"it has a scale for each {group} values, which is no row and no group")
+        if any(each.columns not in (None, self._groups(axes[-1].size)) for each in self.targets):
+            raise Limit("its scales are swizzled for rows of another width")
+        if self.codes and any(width % self.codes.in_a_byte for width in widths):
+            raise Limit("two of its 4-bit codes in one byte belong to different rows")
         rows = product(axis.size for axis in axes[:-1])
         if any(
             each.reducer and not quotient(rows, nodes.numel(each.node)) for each in self.targets
@@ -68,16 +73,25 @@ class Drain:
         *rows, width = (axis.size for axis in axes)
         found = []
         for target in self.targets:
-            dtype, is_codes = nodes.dtype(target.node), target.scale is None
-            number = results.index(
-                Stored("codes" if is_codes else "scale", dtype, value, target.scale or 0)
-            )
-            columns = width if is_codes else width // (self.run or width)
-            output = Output.reshaped(target.node, number, (*rows, columns))
+            if target.scale is None:
+                assert self.codes
+                stored = Stored("codes", self.codes.stored_dtype, value)
+                shape = *rows, width // self.codes.in_a_byte
+            else:
+                stored = Stored("scale", self.scales[target.scale].dtype, value, target.scale)
+                shape = (
+                    (nodes.numel(target.node),) if target.columns else (*rows, self._groups(width))
+                )
+            output = Output.reshaped(target.node, results.index(stored), shape)
+            if (dtype := nodes.dtype(target.node)) != stored.dtype:
+                output = replace(output, ops=(*output.ops, (aten.view.dtype, (dtype,))))
             found.append(
                 _reduced(output, product(rows), target.reducer) if target.reducer else output
             )
         return found
+
+    def _groups(self, width: Size) -> Size:
+        return width // (self.run or width)
 
 
 def _reduced(output: Output, rows: Size, reducer: Any) -> Output:

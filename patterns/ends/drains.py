@@ -7,22 +7,27 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from fx_fusion._forms.form import ACTIVATION_DTYPES
-from fx_fusion._forms.sink import CODE_DTYPES, Operation, Scale
+from fx_fusion._forms.form import tensors_of
+from fx_fusion._forms.sink import CODE_DTYPES, SCALE_DTYPES, Earlier, Operation, Scale
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.trails import Step, in_place
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.ends.drain import Drain, Target
-from fx_fusion.patterns.ends.quantisers import Given, Quantiser, quantiser_at
-from fx_fusion.patterns.ends.scales import Peak, chain
+from fx_fusion.patterns.ends.formulas import whole_peaks
+from fx_fusion.patterns.ends.nibbles import may_pack
+from fx_fusion.patterns.ends.quantisers import Given, Quantiser, quantiser_at, to_a_peak
+from fx_fusion.patterns.ends.scales import Peak
+from fx_fusion.patterns.ends.swizzles import swizzles_of
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import is_only_read
+from fx_fusion.patterns.graph.sizes import quotient
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Subject, between
 
 WIDEST_ROW = 32768
+_MONOTONE = "times", "over", "under", "plus", "at_least", "at_most", "reciprocal", "round"
 
 
 def are_taken(scan: Scan) -> bool:
@@ -44,10 +49,7 @@ def find_drains(graph: Graph) -> list[Drain | Declined]:
     """A maximum over many rows takes two: the rows' maxima, then a quantiser with that scale."""
     found: list[Drain | Declined] = []
     alike: dict[Any, list[Quantiser]] = defaultdict(list)
-    for cast in graph.find_nodes(op="call_function", target=prims.convert_element_type.default):
-        is_candidate = nodes.is_tensor(cast) and nodes.dtype(cast) in CODE_DTYPES
-        if not (is_candidate and nodes.is_real(cast.args[0]) and all(nodes.shape(cast) or [0])):
-            continue
+    for cast in filter(_may_be_codes, graph.nodes):
         try:
             each = quantiser_at(cast)
         except Unproved as obstacle:
@@ -62,8 +64,44 @@ def find_drains(graph: Graph) -> list[Drain | Declined]:
         if first.peak and _spans_rows(first.peak):
             found += _two_passes(group)
         else:
-            found.append(_drain(group, first.peak.width if first.peak else None, *_scales(group)))
+            drain = _drain(group, first.peak.width if first.peak else None, *_scales(group))
+            found += _behind_its_maxima(drain, found) if isinstance(drain, Drain) else [drain]
     return found
+
+
+def _may_be_codes(node: Node) -> bool:
+    if not (nodes.is_tensor(node) and all(nodes.shape(node) or [0])):
+        return False
+    if op(node) is not prims.convert_element_type or nodes.dtype(node) not in CODE_DTYPES:
+        return may_pack(node)
+    is_a_scale = nodes.is_real(node.args[0]) and to_a_peak(Element.whole(node))[1]
+    return nodes.is_real(node.args[0]) and not is_a_scale
+
+
+def _behind_its_maxima(drain: Drain, earlier: Sequence[Drain | Declined]) -> list[Drain]:
+    """Block scales may read the largest magnitude of the whole tensor, which is a pass before."""
+    found = []
+    for view in dict.fromkeys(tensors_of(drain.codes.steps if drain.codes else ())):
+        if not (peaks := whole_peaks(view.node)):
+            continue
+        ends = [peak.element.node for peak in peaks]
+        scales = tuple(dict.fromkeys(Scale[View]((), nodes.dtype(end)) for end in ends))
+        places = (scales.index(Scale((), nodes.dtype(end))) for end in ends)
+        targets = tuple(Target(*x, aten.amax.default) for x in zip(ends, places, strict=True))
+        rows = _maxima_of_rows(peaks, scales, targets)
+        drain = replace(drain, core=drain.core - rows.core)
+        if not any(isinstance(each, Drain) and each.targets == targets for each in earlier):
+            found.append(rows)
+    return [*found, drain]
+
+
+def _maxima_of_rows(
+    peaks: Sequence[Peak], scales: tuple[Scale[View], ...], targets: tuple[Target, ...]
+) -> Drain:
+    value = peaks[0].source
+    inner = frozenset(between([target.node for target in targets], [value]))
+    core = _core(inner, value).union(*(peak.reductions for peak in peaks))
+    return Drain(value, None, None, scales, targets, (Subject.of("absmax", value),), inner, core)
 
 
 def _spans_rows(peak: Peak) -> bool:
@@ -92,19 +130,16 @@ def _two_passes(group: list[Quantiser]) -> list[Drain | Declined]:
     second = _drain([replace(first, codes=codes), *group[1:]], None, (), [])
     if isinstance(second, Declined):
         return [second]
-    inner = frozenset(between(stored, [first.value]))
-    reductions = (each.peak.reductions for each in group if each.peak)
-    core, subjects = (
-        _core(inner, first.value).union(*reductions),
-        (Subject.of("absmax", first.value),),
-    )
-    rows = Drain(first.value, None, None, scales, targets, subjects, inner, core)
-    return [rows, replace(second, core=second.core - core)]
+    rows = _maxima_of_rows([each.peak for each in group if each.peak], scales, targets)
+    return [rows, replace(second, core=second.core - rows.core)]
 
 
 def _reducer(operations: Sequence[Operation[View]]) -> Any:
     if any(
-        isinstance(each.value, View) or (isinstance(each.value, float) and each.value <= 0)
+        each.kind not in _MONOTONE
+        or each.on_integers
+        or isinstance(each.value, View | Earlier)
+        or (isinstance(each.value, float) and each.value <= 0)
         for each in operations
     ):
         return None
@@ -140,17 +175,20 @@ def _scales(
     scales: list[Scale[View]] = []
     targets: dict[Node, Target] = {}
     for each in group:
-        for node, scale in (
+        for node, scale, columns in (
             _read_scales(each, None if with_factors else each.scaled) if each.peak else ()
         ):
             if node not in targets:
                 is_shared = scale in scales and is_only_read(node)
                 scales += [] if is_shared else [scale]
-                targets[node] = Target(node, scales.index(scale) if is_shared else len(scales) - 1)
+                at = scales.index(scale) if is_shared else len(scales) - 1
+                targets[node] = Target(node, at, columns=columns)
     return tuple(scales), list(targets.values())
 
 
-def _read_scales(quantiser: Quantiser, scaled: Node | None) -> Iterator[tuple[Node, Scale[View]]]:
+def _read_scales(
+    quantiser: Quantiser, scaled: Node | None
+) -> Iterator[tuple[Node, Scale[View], int | None]]:
     """The operations on the peak that have a reader other than `scaled`."""
     assert quantiser.peak
     start = quantiser.peak.element.node
@@ -164,20 +202,39 @@ def _read_scales(quantiser: Quantiser, scaled: Node | None) -> Iterator[tuple[No
 
     if own := _scale_at(start, start):
         found[start] = own
-    for node in sorted(nodes.ancestors([start], scales_among_readers)):
-        readers = nodes.consumers(node, lambda user: op(user) in nodes.MOVES and user not in found)
-        if node in found and any(user not in found and user is not scaled for user in readers):
-            yield node, found[node]
+    reached = sorted(nodes.ancestors([start], scales_among_readers))
+    way, swizzled = set[Node](), set[Node]()
+
+    def passes(user: Node) -> bool:
+        return (op(user) in nodes.MOVES or user in way) and user not in {*found, *swizzled}
+
+    for node in (each for each in reached if each in found and found[each].dtype in SCALE_DTYPES):
+        for columns in () if node in way else _scales_in_a_row(quantiser):
+            ends, passed = swizzles_of(node, columns)
+            yield from ((end, replace(found[node], swizzled=True), columns) for end in ends)
+            way |= passed
+            swizzled.update(ends)
+        if not {*found, *swizzled, scaled}.issuperset(nodes.consumers(node, passes)):
+            yield node, found[node], None
+
+
+def _scales_in_a_row(quantiser: Quantiser) -> list[int]:
+    """For each width that its values may have as a matrix."""
+    assert quantiser.peak
+    alike = nodes.ancestors(
+        [quantiser.value], lambda x: [u for u in x.users if op(u) in nodes.SAME_VALUES]
+    )
+    widths = {nodes.shape(node)[-1] for node in alike if nodes.shape(node)}
+    counts = (quotient(width, quantiser.peak.width) for width in widths if isinstance(width, int))
+    return sorted(each for each in counts if isinstance(each, int) and each)
 
 
 def _scale_at(node: Node, start: Node) -> Scale[View] | None:
     """The node as operations on the peak `start`, with the runs in their order."""
-    if not nodes.is_real(node) or nodes.dtype(node) not in ACTIVATION_DTYPES:
+    if not nodes.is_tensor(node) or nodes.numel(node) != nodes.numel(start):
         return None
-    whole = Element.whole(node)
-    links, peak, _ = chain(whole)
-    is_whole = peak and peak.run == whole.index and nodes.numel(node) == nodes.numel(start)
-    is_scale = is_whole and links[-1].element.node is start
+    links, peak, _ = to_a_peak(whole := Element.whole(node))
+    is_scale = peak and peak.run == whole.index and links[-1].element.node is start
     return Scale(links[-1].operations, nodes.dtype(node)) if is_scale else None
 
 

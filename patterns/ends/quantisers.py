@@ -8,13 +8,15 @@ import torch
 from torch.fx import Node
 
 from fx_fusion._forms.form import ACTIVATION_DTYPES, OPERAND_DTYPES
-from fx_fusion._forms.sink import SATURATING_DTYPES, Codes, Operation
+from fx_fusion._forms.sink import E2M1, SATURATING_DTYPES, Codes, Operation
 from fx_fusion.patterns.algebra import views
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Fold, Index, folded, frame
 from fx_fusion.patterns.algebra.trails import Rounded, Step, in_place, same_values
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.ends.formulas import formula
+from fx_fusion.patterns.ends.nibbles import may_pack, nibbles_at
 from fx_fusion.patterns.ends.scales import (
     Link,
     Operations,
@@ -65,7 +67,7 @@ class Quantiser:
 
 
 def quantiser_at(cast: Node) -> Quantiser:
-    last, codes = _before_the_clamps(cast)
+    last, codes = _before_the_packing(cast) if may_pack(cast) else _before_the_clamps(cast)
     scaled, found = last.node, []
     narrow = last.into(last.element).rounded - {torch.float32}
     if op(scaled) in (aten.mul, aten.div) and not scaled.kwargs:
@@ -88,6 +90,11 @@ def _rounding_to(dtypes: Rounded, codes: Codes[Any]) -> Codes[Any]:
     if len(dtypes) > 1 or not dtypes <= set(ACTIVATION_DTYPES):
         raise Limit("it scales in float64, or rounds more than once in front of the cast")
     return replace(codes, rounded_to=next(iter(dtypes), None))
+
+
+def _before_the_packing(node: Node) -> tuple[Step, Codes[Any]]:
+    scaled, nibbles = nibbles_at(node)
+    return Step(Element.whole(scaled)), Codes(E2M1, nibbles=nibbles)
 
 
 def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
@@ -180,13 +187,25 @@ def _scaled_by(
     return Quantiser(cast, value, given(exact[-1] if is_stored else links[0]))
 
 
+def to_a_peak(element: Element) -> tuple[list[Link], Peak | None, Unproved | None]:
+    """As `chain`. If that ends elsewhere, one link may still have a whole formula."""
+    links, peak, obstacle = chain(element)
+    if peak or isinstance(obstacle, Fold):
+        return links, peak, obstacle
+    try:
+        operations, peak = formula(element)
+    except Unproved as other:
+        return links, None, other.kept()
+    return [Link(peak.element, operations)], peak, None
+
+
 def _from_the_peak(scaled: Node, x: Node, factor: Node) -> tuple[list[Link], Peak] | None:
     """The factor's chain, if it ends in the peak of the run that holds `x`."""
     axes = frame(nodes.shape(scaled))
-    links, peak, obstacle = chain(Element(scaled, Index.over(axes)).operand(factor))
+    links, peak, obstacle = to_a_peak(Element(scaled, Index.over(axes)).operand(factor))
     if isinstance(obstacle, Fold) and obstacle.axis == axes[-1]:  # a scale for each group
         axes = folded(axes, obstacle)
-        links, peak, _ = chain(Element(scaled, Index.over(axes)).operand(factor))
+        links, peak, _ = to_a_peak(Element(scaled, Index.over(axes)).operand(factor))
     if peak is None or nodes.numel(peak.source) != nodes.numel(x):
         return None
     within = Index.over([axis for axis in axes if axis not in peak.run.axes])

@@ -63,12 +63,12 @@ def chain(element: Element) -> tuple[list[Link], Peak | None, Unproved | None]:
             is_exact = nodes.covers(dtype, nodes.dtype(step.node))
             if step.sign != 1 or not nodes.is_real(step.node) or dtype not in ACTIVATION_DTYPES:
                 return links, None, None
-            rounding = () if is_exact else _rounding(dtype)
-            links.append(Link(step.element, rounding + links[-1].operations))
+            own = () if is_exact else rounding(dtype)
+            links.append(Link(step.element, own + links[-1].operations))
         end = links[-1].element
-        if peak := _peak(end):
+        if peak := peak_at(end):
             return links, peak, None
-        if not (found := _operation(end.node)):
+        if not (found := operation_at(end.node)):
             return links, None, trail.obstacle
         source, operations = found
         links.append(Link(end.operand(source), operations + links[-1].operations))
@@ -90,11 +90,11 @@ def rounded(number: float, dtype: torch.dtype) -> float:
         return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item())
 
 
-def _rounding(dtype: torch.dtype) -> Operations:
+def rounding(dtype: torch.dtype) -> Operations:
     return () if dtype == torch.float32 else (Operation("round", dtype),)
 
 
-def _operation(node: Node) -> tuple[Node, Operations] | None:
+def operation_at(node: Node) -> tuple[Node, Operations] | None:
     """The one tensor that the node reads, and what it does to it."""
     if node.kwargs or nodes.dtype(node) not in ACTIVATION_DTYPES:
         return None
@@ -118,7 +118,7 @@ def _operation(node: Node) -> tuple[Node, Operations] | None:
     if not nodes.is_real(source) or nodes.dtype(source) != dtype:
         return None
     return (
-        (source, (operation, *_rounding(dtype))) if nodes.value(source).is_cuda == on_gpu else None
+        (source, (operation, *rounding(dtype))) if nodes.value(source).is_cuda == on_gpu else None
     )
 
 
@@ -163,7 +163,7 @@ _KINDS: dict[Any, Any] = {
 }
 
 
-def _peak(element: Element) -> Peak | None:
+def peak_at(element: Element) -> Peak | None:
     """`amax(abs(x))`, or the larger of `amax(x)` and `−amin(x)`."""
     found = _extremes(Step(element), depth=4)
     if found and {sign for signs, _ in found for sign in signs} == _BOTH:

@@ -136,7 +136,7 @@ def _is_functional_custom_op(node: Node) -> bool:
 def _may_be_its_input(node: Node) -> bool:
     """Inductor drops a copy where it sees no need for one."""
     is_first_power = op(node) is aten.pow and bool(node.args[1] == 1)
-    is_move = op(node) in _REARRANGEMENTS and op(node) not in _WRITES
+    is_move = op(node) in (*_REARRANGEMENTS, aten.view.dtype) and op(node) not in _WRITES
     is_scatter = op(node) in nodes.JOINS and op(node) is not aten.cat
     return is_first_power or (is_move and not is_scatter and not _joins_several(node))
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, everywhere, first_call, relative_error, run_compiled
+from harness import DEVICES, everywhere, first_call, ops_called, relative_error, run_compiled
 
 import fx_fusion
 from fx_fusion._compare.clocks import kind_of
@@ -101,6 +101,22 @@ def test_one_graph_serves_all_lengths(device, monkeypatch):
             with torch._dynamo.config.patch(error_on_recompile=True):
                 assert_accurate(rows, args, compiled(*args))
     assert lengths == [256, 44, 512, 150, 3]
+
+
+@pytest.mark.slow
+def test_an_exported_program_with_any_length(when_short, tmp_path):
+    class Attention(torch.nn.Module):
+        forward = staticmethod(rows)
+
+    keys = {2: torch.export.Dim("keys", min=2, max=5000)}
+    with everywhere(), torch.no_grad():
+        program = torch.export.export(Attention(), (*qkv(),), dynamic_shapes=({}, keys, keys))
+        path = torch._inductor.aoti_compile_and_package(
+            program, package_path=str(tmp_path / "a.pt2"), inductor_configs=fx_fusion.options()
+        )
+        package, args = torch._inductor.aoti_load_package(path), qkv(keys=411)
+        assert ops_called(package, *args) == SPLIT
+        assert_accurate(rows, args, package(*args))
 
 
 def test_extreme_scores_on_one_side(device):

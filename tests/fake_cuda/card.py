@@ -9,8 +9,13 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils import _triton
 
-# The number of SMs, their threads, and a block's shared memory: an L40S, an H100 and an RTX 5090.
-CARDS = {89: (142, 1536, 101376), 90: (132, 2048, 232448), 120: (170, 1536, 101376)}
+# The number of SMs, their threads, and a block's shared memory: an L40S, H100, B200 and RTX 5090.
+CARDS = {
+    89: (142, 1536, 101376),
+    90: (132, 2048, 232448),
+    100: (148, 2048, 232448),
+    120: (170, 1536, 101376),
+}
 
 
 def pretend(arch):

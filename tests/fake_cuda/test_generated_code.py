@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import modulate, norm_rope, rope
-from fake_cuda.card import CARDS
 from fake_cuda.old_values import check_writes
 from fake_cuda.rig import fake, generate, needs_a_cuda_build, on_card
 from fake_cuda.steps import steps_of
@@ -57,7 +56,9 @@ def writes_of_a_block(name, use):
 def block_cases():
     """Each use on each card. The blocks take turns, so that each meets each card."""
     names = list(blocks.BLOCKS)
-    for arch, first in zip(CARDS, (0, 3, 5), strict=True):  # the tiny Z-Image does not suit fp8
+    for arch, first in zip(
+        (89, 90, 120), (0, 3, 5), strict=True
+    ):  # the tiny Z-Image does not suit fp8
         for use, name in zip(uses.USES, names[first:] + names[:first], strict=True):
             is_quick = (arch, use) == (90, "lora_fp8_row")
             yield pytest.param(arch, use, name, marks=[pytest.mark.slow] * (not is_quick))

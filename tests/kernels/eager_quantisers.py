@@ -11,7 +11,8 @@ from torch import bfloat16, float32, int8
 from torch import float8_e4m3fn as e4m3
 from torch import float8_e5m2 as e5m2
 
-from fx_fusion._forms.sink import SATURATING_DTYPES, Codes, Operation, Scale, Sink
+from fx_fusion._forms.nibbles import Nibbles
+from fx_fusion._forms.sink import E2M1, SATURATING_DTYPES, Codes, Earlier, Operation, Scale, Sink
 
 
 @dataclass
@@ -112,6 +113,55 @@ def between_tensors(low, high):
 
     codes = Codes(e4m3, given=100.0, multiply=True, low=low, high=high, saturate=True)
     return Quantiser(Sink(codes), formula)
+
+
+def swizzled(scales):
+    """From the address of each scale, as cuBLAS documents it."""
+    rows, columns = (flat := scales.flatten(0, -2)).shape
+    row, column, across = torch.arange(rows)[:, None], torch.arange(columns), -(-columns // 4)
+    tile = row // 128 * across + column // 4
+    tiles = torch.zeros(-(-rows // 128) * across * 512, dtype=torch.uint8)
+    tiles[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = flat.view(torch.uint8)
+    return tiles.view(scales.dtype)
+
+
+def powers_of_two():
+    """MXFP8, with the exponent of the maximum, and a scale of 1 for a block of zeros."""
+
+    def formula(x):
+        peaks = _peaks(x, 32).float()
+        exponents = ((peaks.view(torch.int32) >> 23) - 8).clamp_min(1).where(peaks != 0, 127)
+        scaled = x.float() / _spread((exponents << 23).view(float32), x)
+        return scaled.clamp(-448, 448).to(e4m3), swizzled(exponents.to(torch.uint8))
+
+    steps = (
+        Operation("equals", 0.0),
+        Operation("take", Earlier(0)),
+        *(Operation(*each, True) for each in (("shift_right", 23), ("plus", -8), ("at_least", 1))),
+        Operation("take", 127, True, when=Earlier(1)),
+    )
+    codes = Codes(e4m3, (*steps, Operation("shift_left", 23, True)), low=-448.0, high=448.0)
+    return Quantiser(Sink(codes, (Scale(steps, torch.uint8, swizzled=True),), 32), formula)
+
+
+def four_bits(first_is_high=False):
+    """NVFP4 without a scale for the tensor, by the nearest of its values. For finite ones."""
+
+    def formula(x):
+        scales = (_peaks(x, 16).float() / 6).clamp(2**-6, 448).to(e4m3)
+        scaled = x.float() * _spread(1 / scales.float(), x)
+        evens_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()[evens_first]
+        nearest = (scaled.abs().clamp_max(6)[..., None] - sizes).abs().argmin(-1)
+        pairs = (evens_first[nearest] + 8 * scaled.signbit()).unflatten(-1, (-1, 2))
+        weights = torch.tensor([16, 1] if first_is_high else [1, 16])
+        return (pairs * weights).sum(-1).to(torch.uint8), swizzled(scales)
+
+    bounds = Operation("at_least", 2.0**-6), Operation("at_most", 448.0)
+    steps = Operation("over", 6.0), *bounds, Operation("round", e4m3)
+    nibbles = Nibbles((0,) * 4, first_is_high)
+    codes = Codes(E2M1, (*steps, Operation("reciprocal")), multiply=True, nibbles=nibbles)
+    return Quantiser(Sink(codes, (Scale(steps, e4m3, swizzled=True),), 16), formula)
 
 
 def maxima(dtype=bfloat16, group=None):

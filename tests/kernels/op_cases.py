@@ -6,6 +6,7 @@ A case takes a `Workspace`, calls an op, and checks both the values and the memo
 import cases_adaln
 import cases_backward
 import cases_blends
+import cases_block_scales
 import cases_forms
 import cases_norm_rope
 import cases_sinks
@@ -21,6 +22,7 @@ _MODULES = (
     cases_backward,
     cases_windows,
     cases_blends,
+    cases_block_scales,
 )
 CASES = {
     f"{module.__name__.removeprefix('cases_')}-{name}": case

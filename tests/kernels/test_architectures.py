@@ -9,6 +9,8 @@ import pytest
 import torch
 from cases_adaln import FULL_PRECISION, GATED, SANDWICH
 from cases_adaln import case as adaln
+from cases_blends import CASES as BLENDS
+from cases_block_scales import CASES as BLOCK_SCALES
 from cases_norm_rope import ACROSS, HALVES
 from cases_norm_rope import case as norm_rope
 from cases_sinks import CASES as SINKS
@@ -44,6 +46,9 @@ COMMON = {
     "groups of e4m3": SINKS["three_groups"],
     "e5m2 that may overflow": SINKS["product_then_sum"],
     "int32 to int8": SINKS["int32_branches_to_int8"],
+    "MXFP8 from AdaLN": BLOCK_SCALES["streams_in_powers_of_two"],
+    "NVFP4 from a GELU": BLOCK_SCALES["wide_four_bits"],
+    "the merge of two attentions": BLENDS["rows_in_place"],
     "every sum of a gated site": partial(
         cases_backward.stored_and_summed,
         partial(cases_backward.rows_with_biases, width=3072, dtype=torch.bfloat16),

@@ -77,8 +77,14 @@ def with_a_stored_scale(x, scale):
     return (x.float() / scale).clamp(-448, 448).to(e4m3), (x * (1 / scale)).to(e5m2)
 
 
+@spelled
 def a_power_of_two(x):
     scale = torch.exp2(torch.log2(x.abs().amax(-1, keepdim=True).float() / 448).ceil())
+    return (x.float() / scale).to(e4m3), scale
+
+
+def a_root(x):
+    scale = x.abs().amax(-1, keepdim=True).float().sqrt() / 64
     return (x.float() / scale).to(e4m3), scale
 
 
@@ -103,6 +109,6 @@ def groups_that_are_dealt_out(x):
 
 
 LOOK_ALIKES = [
-    a_power_of_two, along_the_tokens, the_plain_maximum, another_rows_maximum,
+    a_root, along_the_tokens, the_plain_maximum, another_rows_maximum,
     groups_that_are_dealt_out,
 ]  # fmt: skip

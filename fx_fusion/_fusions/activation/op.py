@@ -46,7 +46,7 @@ class ActivationFamily(Family[Activation[Strided]]):
     def results(self, form: Activation[Strided]) -> list[tuple[Result, list[Strided]]]:
         # One task writes all the pieces of a row, so each result is one piece along the tokens.
         shape, first = _shape(form), form.pieces[0].x
-        return [(sinks.result(each, [form.sink], shape), [first]) for each in form.outputs]
+        return [sinks.result(each, [form.sink], shape, [first]) for each in form.outputs]
 
     def reference(self, form: Activation[Tensor]) -> list[list[Tensor]]:
         value = torch.cat([_reference(piece) for piece in form.pieces], -1)
@@ -60,7 +60,8 @@ class ActivationFamily(Family[Activation[Strided]]):
             _columns_type(program, piece, start, form.dtype)
             for piece, start in zip(form.pieces, starts, strict=False)
         ]
-        (sink,) = sinks.spell(program, [(form.dtype, form.sink)], [whole for (whole,) in outputs])
+        targets = [whole for (whole,) in outputs]
+        (sink,) = sinks.spell(program, [(form.dtype, form.sink)], targets, _shape(form))
         program.add_task(template("Activation", program.tile(tiling), sink, *pieces), tiling)
 
 

@@ -51,7 +51,7 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
 
     def results(self, form: AdaLN[Strided]) -> list[tuple[Result, list[Strided]]]:
         sources, shape = [piece.x for piece in form.pieces], _shape(form)
-        return [(sinks.result(each, form.sinks, shape), sources) for each in form.outputs]
+        return [sinks.result(each, form.sinks, shape, sources) for each in form.outputs]
 
     def reference(self, form: AdaLN[Tensor]) -> list[list[Tensor]]:
         by_piece = [_reference(piece, form.residual_dtype) for piece in form.pieces]
@@ -59,7 +59,7 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
         results = [values.pop(0)] if form.residual_dtype else []
         results += quantiser.drain(values, form.values)
         tokens = [piece.x.shape[-2] for piece in form.pieces]
-        return [list(result.split(tokens, -2)) for result in results]
+        return [list(each.split(tokens, -2)) if each.dim() > 1 else [each] for each in results]
 
     def add_tasks(
         self, program: Program, form: AdaLN[Strided], outputs: list[list[Strided]]
@@ -67,16 +67,15 @@ class AdaLNFamily(Family[AdaLN[Strided]]):
         tilings = tile([_work(piece, [*filter(None, form.sinks)]) for piece in form.pieces])
         start = 0
         for index, (piece, tiling) in enumerate(zip(form.pieces, tilings, strict=True)):
-            targets = [parts[index] for parts in outputs]
+            targets = [parts[index % len(parts)] for parts in outputs]  # a flat one is whole
             stored = targets.pop(0) if form.residual_dtype else None
             tokens = piece.x.shape[-2]
             values = [(dtype, sinks.of_tokens(sink, start, tokens)) for dtype, sink in form.values]
+            spelled = sinks.spell(program, values, targets, _shape(form), start)
             start += tokens
             modulations = [
                 template("Modulation", sink, *map(program.coefficient, (each.scale, each.shift)))
-                for each, sink in zip(
-                    piece.modulations, sinks.spell(program, values, targets), strict=True
-                )
+                for each, sink in zip(piece.modulations, spelled, strict=True)
             ]
             residual = _residual_type(program, piece.residual, stored, tiling)
             x, norm = program.activation(piece.x, piece.source), program.norm(piece.norm, tiling)

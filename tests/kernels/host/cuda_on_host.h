@@ -35,6 +35,11 @@ extern "C" float fabsf(float) noexcept;
 extern "C" float rintf(float) noexcept;
 extern "C" float expf(float) noexcept;
 extern "C" float exp2f(float) noexcept;
+extern "C" float log2f(float) noexcept;
+extern "C" float powf(float, float) noexcept;
+extern "C" float ceilf(float) noexcept;
+extern "C" float floorf(float) noexcept;
+extern "C" float fminf(float, float) noexcept;
 extern "C" float erff(float) noexcept;
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }

@@ -1,0 +1,73 @@
+"""Block-scaled quantisers through Inductor, and what only looks like one."""
+
+from functools import partial
+
+import pytest
+import torch
+from harness import DEVICES, everywhere, first_call
+from rewritten import rewritten
+
+pytest.importorskip("torchao")
+from block_scales import QUANTISERS, by_comparisons, in_blocks, tiled
+
+
+def rows(count=70, device="cpu"):
+    return torch.randn(count, 160, device=device).bfloat16()
+
+
+def assert_same_bytes(got, want):
+    for mine, theirs in zip(got, want, strict=True):
+        assert (mine.dtype, mine.stride()) == (theirs.dtype, theirs.stride())
+        assert mine.view(torch.uint8).equal(theirs.view(torch.uint8))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+def test_symbolic_rows(name, device):
+    torch._dynamo.mark_dynamic(x := rows(300, device), 0)
+    with everywhere(), torch.no_grad():
+        compiled, first = first_call(QUANTISERS[name], x)
+        assert first.ops == ["activation"] * (1 + (name == "nvfp4"))
+        for x in (rows(count, device) for count in (300, 257, 1000)):
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                assert_same_bytes(compiled(x), QUANTISERS[name](x))
+
+
+def test_other_ties_are_declined():
+    result = rewritten(partial(by_comparisons, ties=(1,) * 7), rows())
+    assert result.reasons == ["its 4-bit codes are not e2m1's, rounded to the nearest even one"]
+
+
+LAYOUTS = {
+    "other runs": lambda x: (
+        torch.nn.functional.pad(x, (0, 3, 0, 58)).view(2, 64, 2, 4).transpose(0, 2).flatten()
+    ),
+    "filled with ones": lambda x: tiled(torch.nn.functional.pad(x, (0, 3), value=1)),
+    "zeros in front": lambda x: tiled(torch.nn.functional.pad(x, (0, 0, 58, 0))),
+    "a spare tile": lambda x: tiled(torch.nn.functional.pad(x, (0, 0, 0, 128))),
+    "transposed": lambda x: tiled(x.T),
+    "other rows": lambda x: tiled(x.view(35, 10)),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_another_layout_is_left_to_inductor(name):
+    def quantise(x):
+        blocks, peak = in_blocks(x, 32)
+        exponent = (peak.view(torch.int32) >> 23) - 8
+        codes = (blocks / (exponent << 23).view(torch.float32)).clamp(-448, 448)
+        return codes.to(torch.float8_e4m3fn), LAYOUTS[name](exponent.to(torch.uint8).squeeze(-1))
+
+    result = rewritten(quantise, x := rows())
+    assert result.fused == {"quantise": 1} and result.leftovers
+    assert_same_bytes(result.output, quantise(x))
+
+
+def test_scales_both_plain_and_swizzled():
+    def quantise(x):
+        codes, scales = QUANTISERS["nvfp4 alone"](x)
+        return codes, scales, tiled(scales.view(torch.uint8))
+
+    result = rewritten(quantise, x := rows())
+    assert (result.fused, result.leftovers) == ({"quantise": 1}, [])
+    assert_same_bytes(result.output, quantise(x))
