@@ -25,6 +25,7 @@ from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.ends.drain import Drain
 from fx_fusion.patterns.ends.drains import WIDEST_ROW, are_taken, find_drains
 from fx_fusion.patterns.ends.functions import function_at
+from fx_fusion.patterns.ends.roundings import dtype_in_eager
 from fx_fusion.patterns.ends.sources import source_at
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.sites.scan import Scan
@@ -68,7 +69,8 @@ def _site(drain: Drain, scan: Scan) -> _Found:
     is_stored = len(pieces) == 1 and pieces[0] == Columns(pieces[0].x)
     keep = bool(drain.codes) and not is_stored and not drain.is_only_reader_of(value)
     sink = drain.sink(axes, [piece.x.shape[-1] for piece in pieces], keep=keep)
-    form = Activation(pieces, nodes.dtype(value), sink)
+    dtype = nodes.dtype(value) if keep or is_stored else dtype_in_eager(value)
+    form = Activation(pieces, dtype, sink)
     kept = [Output.reshaped(value, 0, [axis.size for axis in axes])] * keep
     outputs = (*kept, *drain.outputs(form.outputs, 0, axes))
     if are_taken(scan):

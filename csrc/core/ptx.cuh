@@ -61,6 +61,12 @@ __device__ __forceinline__ u32 pack_int8(const int* values) {
   return bits;
 }
 
+__device__ __forceinline__ u16 e4m3_to_half(u16 code) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(code));
+  return u16(halves);
+}
+
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

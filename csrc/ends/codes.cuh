@@ -49,8 +49,12 @@ struct Float8 {
 // It is a scale's type too, and then as in `core/packed.cuh`, for one value.
 struct e4m3 : Float8<3, 7, 448> {
   static __device__ __forceinline__ float get(const u32* words, int) {
+#if __CUDA_ARCH__ >= 890
+    return half_to_float(e4m3_to_half(u16(words[0])));
+#else
     const u32 size = words[0] & 0x7f, half = size == 0x7f ? 0x7fff : size << 7;
     return half_to_float(u16(half | (words[0] & 0x80) << 8)) * 256.f;
+#endif
   }
   static __device__ __forceinline__ u32 word(const float* values, int, int) {
     const float four[4] = {values[0]};
@@ -135,20 +139,21 @@ struct Nibbles {
   template <class T, bool kMayBeNan, int N>
   static __device__ __forceinline__ Packed<T, N / 2> apply(const float (&values)[N], const Row&) {
     static_assert(N <= 8);
-    // A code is the least of four lines. The last place of 2²³ is 1, so each sum rounds one.
-    constexpr float kUnit = 0x1p23f;
+    constexpr float kUnit = 0x1p23f;  // its last place is 1, so a sum with it rounds
     constexpr u32 kUnitBits = 0x4b000000;
     const auto rounded = Packed<Rounded, N>::round(values);
     u32 word = 0, units = 0;
 #pragma unroll
     for (int at = N - 1; at >= 0; --at) {
+      // From 0 to 2 there are four codes, up to 4 two more, and up to 6 one.
       const float given = rounded[at ^ kFirstIsHigh], size = fabsf(given);
-      const float low = fminf(fmaf(size, 2.f, kUnit), size + (kUnit + 2));
-      const float high = fminf(fmaf(size, 0.5f, kUnit + 4), kUnit + 7);
+      float code = fmaf(__saturatef(size * 0.5f), 4.f, kUnit);
+      code = fmaf(__saturatef(fmaf(size, 0.5f, -1.f)), 2.f, code);
+      code += __saturatef(fmaf(size, 0.5f, -2.f));
       const bool is_nan = kMayBeNan && given != given;
       const u32 sign = __float_as_uint(kNegativeZero ? given : __fadd_rn(given, 0.f)) >> 31;
       word = word << 1 | (is_nan ? 0 : sign);
-      word = word * 8 + (is_nan ? kUnitBits + kNan : __float_as_uint(fminf(low, high)));
+      word = word * 8 + (is_nan ? kUnitBits + kNan : __float_as_uint(code));
       units = units * 16 + kUnitBits;
     }
     return {{word - units}};

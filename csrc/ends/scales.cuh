@@ -6,6 +6,22 @@
 
 namespace fx_fusion {
 
+// Each of these stores some scales of a row, but none for a group below 0.
+
+template <class Out>
+struct InRows {
+  using Type = typename Out::Type;
+
+  template <int K>
+  static __device__ __forceinline__ void store(const Row& row, const int (&groups)[K],
+                                               const Packed<Type, 1> (&scales)[K]) {
+#pragma unroll
+    for (int k = 0; k < K; ++k) {
+      if (groups[k] >= 0) Out::template store<1, Role::table>(row, groups[k], scales[k]);
+    }
+  }
+};
+
 // Scales of one byte in tiles of 128 rows by 4, as [32, 4 runs of 32 rows, 4]. A row has kGroups.
 //
 // From word kAt on: the task's first row, the steps of its two outer indices, and the rows in all.
@@ -13,33 +29,34 @@ template <class T, int kPointer, int kAt, int kGroups>
 struct Swizzled {
   using Type = T;
 
-  // The first rows also write the zeros that fill up the last tiles.
-  template <int N, Role>
-  static __device__ __forceinline__ void store(const Row& row, u32 group, Packed<T, N> scale) {
+  // The first rows go on to write the zeros that fill up the last tiles.
+  template <int K>
+  static __device__ __forceinline__ void store(const Row& row, const int (&groups)[K],
+                                               const Packed<T, 1> (&scales)[K]) {
+    constexpr i64 kTiles = (kGroups + 3) / 4;
     const i64* at = row.words + kAt;
     const u32 own = u32(at[0]) + row.first * u32(at[1]) + row.second * u32(at[2]) + row.item;
     const u32 rows = u32(at[3]), filled = (rows + 127) / 128 * 128;
-    char* start = reinterpret_cast<char*>(row.words[kPointer]);
-    put(start, own, group, char(scale.words[0]));
 #pragma unroll 1
-    for (u32 spare = rows + own; spare < filled; spare += rows) put(start, spare, group, 0);
-  }
-
-  static __device__ __forceinline__ void put(char* start, u32 row, u32 group, char byte) {
-    constexpr i64 kTiles = (kGroups + 3) / 4;
-    char* tiles = start + row / 128 * kTiles * 512 + (row % 32 * 16 + row / 32 % 4 * 4);
-    char* to = tiles + (group / 4 * 512 + group % 4);
-    *to = byte;
+    for (u32 index = own; index < filled; index += rows) {
+      char* tiles = reinterpret_cast<char*>(row.words[kPointer]) + index / 128 * kTiles * 512;
+      tiles += index % 32 * 16 + index / 32 % 4 * 4;
 #pragma unroll
-    for (int spare = 1; spare <= kTiles * 4 - kGroups; ++spare) {
-      if (group == kGroups - 1) to[spare] = 0;
+      for (int k = 0; k < K; ++k) {
+        if (groups[k] < 0) continue;
+        char* to = tiles + (groups[k] / 4 * 512 + groups[k] % 4);
+        *to = index == own ? char(scales[k].words[0]) : 0;
+#pragma unroll
+        for (int spare = 1; spare <= kTiles * 4 - kGroups; ++spare) {
+          if (groups[k] == kGroups - 1) to[spare] = 0;
+        }
+      }
     }
   }
 };
 
 template <class Out, class Steps>
 struct Scale {
-  // Stores none for a group below 0. All are computed first, so that they share their loads.
   template <int K>
   static __device__ __forceinline__ void store(const Row& row, const int (&groups)[K],
                                                const float (&peaks)[K]) {
@@ -49,10 +66,7 @@ struct Scale {
       const float scale = Steps::apply(peaks[k], row);
       scales[k] = scales[k].round(&scale);
     }
-#pragma unroll
-    for (int k = 0; k < K; ++k) {
-      if (groups[k] >= 0) Out::template store<1, Role::table>(row, groups[k], scales[k]);
-    }
+    Out::store(row, groups, scales);
   }
 };
 

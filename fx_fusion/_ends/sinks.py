@@ -144,7 +144,7 @@ def spell(
                     "Swizzled", TYPES[tensor.dtype], tensor.slot, words, _groups(sink, shape[-1])
                 )
             else:
-                out = program.scalars(tensor, varies=True)
+                out = template("InRows", program.scalars(tensor, varies=True))
             parts.append(template("Scale", out, steps_type(scale.steps)))
         types.append(template("Sink", TYPES[dtype], kept, sink.group or 0, *parts))
     return types

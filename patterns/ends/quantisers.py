@@ -17,6 +17,7 @@ from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.ends.formulas import formula
 from fx_fusion.patterns.ends.nibbles import may_pack, nibbles_at
+from fx_fusion.patterns.ends.roundings import lost_its_rounding
 from fx_fusion.patterns.ends.scales import (
     Link,
     Operations,
@@ -27,9 +28,8 @@ from fx_fusion.patterns.ends.scales import (
     rounded,
 )
 from fx_fusion.patterns.graph import nodes
-from fx_fusion.patterns.graph.nodes import aten, op, prims
+from fx_fusion.patterns.graph.nodes import aten, op
 
-_CAST = prims.convert_element_type
 _SIDES = {aten.clamp_min: "low", aten.maximum: "low", aten.clamp_max: "high", aten.minimum: "high"}
 
 
@@ -211,17 +211,8 @@ def _from_the_peak(scaled: Node, x: Node, factor: Node) -> tuple[list[Link], Pea
     within = Index.over([axis for axis in axes if axis not in peak.run.axes])
     if peak.run * peak.width + within != Index.over(axes) or within.last + 1 != peak.width:
         return None
-    is_same = peak.source is same_values(x) or _lost_its_rounding(x, peak.source)
+    is_same = peak.source is same_values(x) or lost_its_rounding(x, peak.source)
     return (links, peak) if is_same else None
-
-
-def _lost_its_rounding(x: Node, value: Node) -> bool:
-    """Of a cast down to `value` and up again, torch 2.11 leaves a cast that changes nothing."""
-    casts = [each for each in nodes.origins(x, nodes.SAME_VALUES) if op(each) is _CAST]
-    is_idle = any(nodes.dtype(each) == nodes.dtype(each.all_input_nodes[0]) for each in casts)
-    return (
-        is_idle and op(value) is _CAST and same_values(value.all_input_nodes[0]) is same_values(x)
-    )
 
 
 def _is_readable(element: Element) -> bool:

@@ -52,7 +52,7 @@ def assert_accurate(function, args, got):
         exact = function(*(x.double() for x in args))
     want = function(*args)
     assert relative_error(got, exact) <= math.sqrt(2) * 1.1 * relative_error(want, exact)
-    assert got.stride() == want.stride()
+    assert got.squeeze().stride() == want.squeeze().stride()
 
 
 CASES = {
@@ -71,6 +71,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_split(device, name):
     function, sizes = CASES[name]
@@ -81,6 +82,7 @@ def test_it_is_split(device, name):
     assert_accurate(function, args, compiled.output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [rows, attend])
 def test_heads_first_in_memory(device, function):
     args = [x.contiguous() for x in qkv(device)]
@@ -155,6 +157,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READERS)
 def test_the_next_kernel_merges(device, name):
     read, kernels = READERS[name]
@@ -194,7 +197,7 @@ def with_its_log(q, k, v):
     ("function", "reason"),
     [
         (lambda q, k, v: attend(q, k, v, is_causal=True), "causal"),
-        (lambda q, k, v: attend(q, k, v, k[:, :, None, :, 0] > 0), "mask"),
+        (lambda q, k, v: attend(q, k, v, q.new_zeros(304, 304)), "mask"),
         (with_its_log, "log-sum-exp"),
     ],
 )

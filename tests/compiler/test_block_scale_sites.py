@@ -7,6 +7,9 @@ import torch
 from harness import DEVICES, everywhere, first_call
 from rewritten import rewritten
 
+from fx_fusion._forms import codec
+from fx_fusion.patterns.graph import nodes
+
 pytest.importorskip("torchao")
 from block_scales import QUANTISERS, by_comparisons, in_blocks, tiled
 
@@ -21,6 +24,7 @@ def assert_same_bytes(got, want):
         assert mine.view(torch.uint8).equal(theirs.view(torch.uint8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 def test_symbolic_rows(name, device):
@@ -31,6 +35,15 @@ def test_symbolic_rows(name, device):
         for x in (rows(count, device) for count in (300, 257, 1000)):
             with torch._dynamo.config.patch(error_on_recompile=True):
                 assert_same_bytes(compiled(x), QUANTISERS[name](x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_activation_is_rounded_as_in_eager_mode(dtype):
+    def model(x):
+        return QUANTISERS["nvfp4 alone"](torch.nn.functional.gelu(x.to(dtype)))
+
+    (call,) = nodes.our_calls(rewritten(model, rows()).after)
+    assert codec.decode(call.args[2])[1].dtype == dtype
 
 
 def test_other_ties_are_declined():

@@ -58,6 +58,7 @@ def test_the_map_is_read_only_and_holds_our_ops():
         ours.adaln.default: ours.adaln_.default,
         ours.linear_sum.default: ours.linear_sum_.default,
         ours.activation_backward.default: ours.activation_backward_.default,
+        ours.attention_merge.default: ours.attention_merge_.default,
     }
     with pytest.raises(TypeError):
         twins[aten.relu.default] = aten.relu_.default

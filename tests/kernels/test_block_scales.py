@@ -26,6 +26,12 @@ ON_THE_HOST = (
 )
 
 
+def mostly_slow(names):
+    return [
+        pytest.param(x, marks=[pytest.mark.slow] * (x not in ("mxfp8", "nvfp4"))) for x in names
+    ]
+
+
 def every_value():
     """Each bfloat16 leads a block of smaller ones. Then come blocks of neighbours, and of zeros."""
     values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
@@ -81,7 +87,7 @@ def fused(function, *args, **options):
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
-@pytest.mark.parametrize("name", QUANTISERS)
+@pytest.mark.parametrize("name", mostly_slow(QUANTISERS))
 def test_bytes_are_eagers(name, device):
     """The sign of a NaN on the CPU follows the length of a vector loop."""
     for x in inputs(every_value() if device == "cuda" else few_values()):
@@ -112,9 +118,8 @@ def on_the_rig(folder, cases):
 
 
 @pytest.mark.torch_independent
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "nvfp4")) for x in ON_THE_HOST]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_THE_HOST)
 def test_the_kernels_source(tmp_path, name):
     cases = [(QUANTISERS[name], [x]) for x in inputs(few_values())]
     for got, (function, args) in zip(on_the_rig(tmp_path, cases), cases, strict=True):
@@ -147,6 +152,7 @@ def assert_quantises_its_value(results, name):
     assert_same_bytes(rest, QUANTISERS[name](value.flatten(0, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "nvfp4 static"])
 @pytest.mark.parametrize("producer", PRODUCERS)
@@ -156,6 +162,7 @@ def test_each_body_has_them_in_its_sink(producer, name, device):
     assert_quantises_its_value(result.output, name)
 
 
+@pytest.mark.slow
 @pytest.mark.torch_independent
 def test_two_streams_share_their_tiles(tmp_path):
     cases = [(with_its_value("joined tokens", "mxfp4"), operands())]

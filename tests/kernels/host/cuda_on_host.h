@@ -39,10 +39,10 @@ extern "C" float log2f(float) noexcept;
 extern "C" float powf(float, float) noexcept;
 extern "C" float ceilf(float) noexcept;
 extern "C" float floorf(float) noexcept;
-extern "C" float fminf(float, float) noexcept;
 extern "C" float erff(float) noexcept;
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __saturatef(float value) { return value > 0 ? (value < 1 ? value : 1) : 0; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 
 inline int __float2int_rz(float value) {
