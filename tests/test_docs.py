@@ -35,6 +35,10 @@ def run(snippet, **names):
     return names
 
 
+def sees_tokens():
+    return run(RECIPES["FP8"][0].partition("fp8 = ")[0])["sees_tokens"]
+
+
 @pytest.fixture(autouse=True)
 def _leave_nothing_set():
     with everywhere(enabled=False), mock.patch.dict(os.environ):
@@ -120,8 +124,7 @@ def test_mxfp8_and_nvfp4(pipe, without_codegen, monkeypatch, number):
     """Up to the first matmul, which only Blackwell has."""
     workflow = "torchao.prototype.mx_formats.inference_workflow"
     monkeypatch.setattr(f"{workflow}.is_sm_at_least_100", lambda: True)
-    sees_tokens = run(RECIPES["FP8"][0].partition("fp8 = ")[0])["sees_tokens"]
-    run(RECIPES["MXFP8 and NVFP4"][number], pipe=pipe, sees_tokens=sees_tokens)
+    run(RECIPES["MXFP8 and NVFP4"][number], pipe=pipe, sees_tokens=sees_tokens())
     with contextlib.suppress(RuntimeError, ValueError):
         pipe("", num_inference_steps=1)
     assert "activation" in without_codegen[0]
@@ -208,6 +211,45 @@ def test_accelerate(llm, without_codegen):
 def test_trainer(llm, without_codegen, tmp_path):
     model = transformers.AutoModelForCausalLM.from_config(llm["model"].config)
     dataset = [{"input_ids": ids.cpu(), "labels": ids.cpu()} for ids in llm["inputs"]["input_ids"]]
-    names = run(*RECIPES["Trainer"], model=model, dataset=dataset, path=str(tmp_path))
-    assert names["metrics"]["eval_loss"] > 0
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
+        names = run(*RECIPES["Trainer"], model=model, dataset=dataset, path=str(tmp_path))
+    assert names["metrics"]["train_loss"] > 0 and model.is_gradient_checkpointing
+    assert {"norm_rope", "norm_rope_backward"} <= {op for ops in without_codegen for op in ops}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 1])
+def test_step_caches(pipe, without_codegen, number):
+    run(RECIPES["Step caches"][number], pipe=pipe, ratios=torch.linspace(1, 0.9, 12))
+    pipe("", num_inference_steps=12)
+    assert {"adaln", "norm_rope", "linear_gelu"} <= {op for ops in without_codegen for op in ops}
+    assert len(without_codegen) <= 8  # each graph once
+
+
+@pytest.mark.slow
+def test_generate(llm, without_codegen):
+    model = transformers.AutoModelForCausalLM.from_config(llm["model"].config).to(DEVICE).eval()
+    ids = llm["inputs"]["input_ids"][:1]
+    want = model.generate(ids, max_new_tokens=8)
+    assert run(*RECIPES["generate"], model=model, ids=ids)["tokens"].equal(want)
+    assert len(without_codegen) == 2 and all("norm_rope" in ops for ops in without_codegen)
+
+
+@pytest.mark.slow
+def test_a_lora_on_a_quantised_base(without_codegen):
+    model, inputs = ZOO["flux"](DEVICE, torch.bfloat16)
+    with torch.no_grad():
+        names = {"inputs": inputs, "target": torch.zeros_like(model(**inputs)[0])}
+    run(*RECIPES["A LoRA on a quantised base"], model=model, sees_tokens=sees_tokens(), **names)
+    ran = {op for ops in without_codegen for op in ops}
+    assert {"norm_rope_backward", "adaln_backward"} <= ran
+    assert any(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.slow
+def test_an_application_that_compiles(llm, without_codegen):
+    run(*RECIPES["An application that compiles"])
+    options = {"guard_filter_fn": lambda guards: ["options" not in each.name for each in guards]}
+    with torch.no_grad():
+        torch.compile(llm["model"], backend="inductor", options=options)(**llm["inputs"])
     assert "norm_rope" in without_codegen[0]

@@ -13,12 +13,15 @@ from torch.fx import GraphModule
 
 from fx_fusion._compare import clocks
 from fx_fusion._compare.comparison import Column, Comparison
+from fx_fusion._compare.results import copies, joint_distance, largest_distance
 from fx_fusion._compare.snapshot import Snapshot
 from fx_fusion._compare.timing import Timing, Turn, time_in_turns
+from fx_fusion._compare.training import Step, Trained
 from fx_fusion._compiler import passes
 from fx_fusion._compiler.backend import backend as our_backend
 from fx_fusion._config import config
 from fx_fusion._torch import dry_run, inductor, regions, wrappers
+from fx_fusion._torch.work import Work
 
 Backend = Callable[[GraphModule, Sequence[Any]], Any]
 
@@ -30,9 +33,25 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
     its inputs, torch's random numbers and your compiled code end as they were. On the CPU it
     checks the values, and times nothing.
     """
-    return compare_backends(
-        {"inductor": stock_inductor, "fx_fusion": our_backend}, model, args, kwargs
-    )
+    return compare_backends(_backends(), model, args, kwargs)
+
+
+def compare_training(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
+    """As `compare`, for a forward and a backward. It also reports the gradients' accuracy.
+
+    If the first result has no dimensions, it is the loss. Otherwise each result gets a fixed random
+    gradient. No weight and no `.grad` changes.
+    """
+
+    def as_leaf(x: Tensor) -> Tensor:
+        return x if x.is_leaf else x.detach().requires_grad_()
+
+    args, kwargs = inductor.tree_map_only(Tensor, as_leaf, (args, kwargs))
+    return compare_backends(_backends(), model, args, kwargs, trains=True)
+
+
+def _backends() -> dict[str, Backend]:
+    return {"inductor": stock_inductor, "fx_fusion": our_backend}
 
 
 def stock_inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
@@ -41,7 +60,12 @@ def stock_inductor(module: GraphModule, inputs: Sequence[Any]) -> Any:
 
 
 def compare_backends(
-    backends: Mapping[str, Backend], model: Callable[..., Any], args: Any, kwargs: Any
+    backends: Mapping[str, Backend],
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    *,
+    trains: bool = False,
 ) -> Comparison:
     """The first of the two `backends` is the one to beat."""
     if not callable(model):
@@ -56,7 +80,15 @@ def compare_backends(
             stack.enter_context(torch.cuda.device(device))
         else:
             stack.enter_context(config.patch(devices=(*config.devices, "cpu")))
-        comparison = _compare(backends, model, args, kwargs, given, device)
+        step = Step(given.tensors) if trains else None
+        if step:
+            stack.enter_context(step.with_no_gradients_before())
+
+        def run(call: Callable[..., Any]) -> Trained:
+            forward = partial(call, *args, **kwargs)
+            return step(forward) if step else Trained(forward(), [])
+
+        comparison = _compare(backends, model, run, given, device)
     print(comparison)
     return comparison
 
@@ -64,8 +96,7 @@ def compare_backends(
 def _compare(
     backends: Mapping[str, Backend],
     model: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
+    run: Callable[[Any], Trained],
     given: Snapshot,
     device: torch.device,
 ) -> Comparison:
@@ -73,8 +104,12 @@ def _compare(
     model, blocks = regions.unwrapped(model), regions.repeated_blocks(given.modules)
 
     _progress("running eagerly")
-    with regions.uncompiled(given.modules), torch.compiler.set_stance("force_eager"):
-        want = _copies(model(*args, **kwargs))
+    with (
+        regions.uncompiled(given.modules),
+        torch.compiler.set_stance("force_eager"),
+        Work() as eager,
+    ):
+        want = _copied(run(model))
     is_stateful = given.restore()
     if on_gpu:  # a process's first compilation is slower, which would count against one backend
         dry_run.compile_apart(_warm_up, stock_inductor)(torch.ones(8, 8, device=device))
@@ -82,18 +117,21 @@ def _compare(
     @contextlib.contextmanager
     def turn(compiled: regions.Compiled) -> Iterator[Callable[[], Any]]:
         with regions.uncompiled(given.modules), compiled.installed() as call:
-            yield partial(call, *args, **kwargs)
+            yield partial(run, call)
         if is_stateful:
             given.restore()
 
     turns: list[Turn] = []
-    columns = []
+    columns, work = [], Work()
     for name, backend in backends.items():
         _progress(f"compiling with {name}")
-        turns.append(partial(turn, regions.Compiled(model, blocks, backend)))
+        turns.append(partial(turn, regions.Compiled(model, blocks, _counted(backend, work))))
         columns.append(_first_call(name, turns[-1], want, device.type))
         given.restore()
     del want
+    with turns[-1]() as once_more, work:
+        once_more()
+    given.restore()
 
     timings: Sequence[Timing | None] = [None] * len(turns)
     if on_gpu:
@@ -102,14 +140,27 @@ def _compare(
     pairs = zip(columns, timings, strict=True)
     stock, ours = (dataclasses.replace(column, timing=timing) for column, timing in pairs)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
-    return Comparison(name, len(blocks), stock, ours)
+    # On a GPU our kernels bypass the dispatcher, and the profile tells.
+    has_fused = on_gpu or work.has_seen_our_ops
+    return Comparison(name, len(blocks), stock, ours, work.share_of(eager.outside), has_fused)
 
 
-def _first_call(name: str, turn: Turn, want: Sequence[Tensor], device: str) -> Column:
-    got: list[Tensor] = []
+def _counted(backend: Backend, work: Work) -> Backend:
+    return lambda module, inputs: work.graph(backend(module, inputs))
+
+
+def _first_call(name: str, turn: Turn, want: Trained, device: str) -> Column:
+    got: list[Trained] = []
     with turn() as run:
-        seconds = clocks.seconds(lambda: got.extend(_copies(run())), device)
-    return Column(name, seconds, _distance(got, want), None)
+        seconds = clocks.seconds(lambda: got.append(_copied(run())), device)
+    ((results, gradients),) = got
+    of_gradients = joint_distance(gradients, want.gradients)
+    return Column(name, seconds, largest_distance(results, want.results), None, of_gradients)
+
+
+def _copied(trained: Trained) -> Trained:
+    gradients = [torch.zeros(()) if each is None else each.cpu() for each in trained.gradients]
+    return Trained(copies(trained.results), gradients)
 
 
 def _device_of(tensors: Sequence[Tensor]) -> torch.device:
@@ -121,27 +172,6 @@ def _device_of(tensors: Sequence[Tensor]) -> torch.device:
         return devices[0]
     got = ", ".join(map(str, devices)) or "no tensor"
     raise ValueError(f"model: expected it and its inputs on a CUDA device or the CPU, got {got}")
-
-
-def _copies(result: Any) -> list[Tensor]:
-    """A result may be a view of the state that is about to be put back."""
-    found = []
-    for leaf in inductor.tree_leaves(result):
-        if isinstance(leaf, Tensor):
-            found.append(leaf.to("cpu", copy=True))
-        elif dataclasses.is_dataclass(leaf):
-            found += _copies([getattr(leaf, each.name) for each in dataclasses.fields(leaf)])
-    return found
-
-
-def _distance(got: Sequence[Tensor], want: Sequence[Tensor]) -> float | None:
-    """The largest relative L2 error of any result. Equal infinities, as in a mask, are no error."""
-    errors = []
-    for pair in zip(got, want, strict=True):
-        a, b = (each if each.is_complex() else each.double() for each in pair)
-        error = torch.where(a == b, 0, a - b).norm()
-        errors.append(error / torch.where(b.isfinite(), b, 0).norm() if error != 0 else error)
-    return torch.stack(errors).max().item() if errors else None
 
 
 def _warm_up(x: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ from typing import Any
 
 from fx_fusion._compare import clocks
 from fx_fusion._compare.timing import Timing
-from fx_fusion._compiler.report import aligned
+from fx_fusion._compiler.report import MOST_OF_IT, about_the_share, aligned
 
 _LEAST_NOISE = 0.01  # Inductor's tuner does not pick the same kernels in every compilation
 _STANDARD_ERRORS = 3
 _BUSY_SHARE = 0.85  # below this, the GPU waits for more than the gaps between its kernels
+_NOTHING_FUSED = "None of fx_fusion's own kernels ran. fx_fusion.explain says why."
 
 _LINES = {  # each figure's label and format
     "time_ms": ("time, ms", ".3f"),
@@ -24,6 +25,7 @@ _LINES = {  # each figure's label and format
     "peak_mib": ("peak memory, MiB", ".0f"),
     "compile_s": ("compile time, s", ".1f"),
     "from_eager": ("distance from eager", ".2e"),
+    "gradients_from_eager": ("  of the gradients", ".2e"),
 }
 
 
@@ -35,15 +37,25 @@ class Column:
     compile_s: float
     from_eager: float | None
     timing: Timing | None
+    gradients_from_eager: float | None = None
 
 
 class Comparison:
     """Print it for a table, or use `to_json()`."""
 
-    def __init__(self, device: str, blocks: int, stock: Column, ours: Column) -> None:
+    def __init__(
+        self,
+        device: str,
+        blocks: int,
+        stock: Column,
+        ours: Column,
+        share: float = 1.0,
+        has_fused: bool = True,
+    ) -> None:
         self._title = f"{device}, compiled " + (f"by its {blocks} blocks" if blocks else "whole")
         self._columns = {each.name: _figures(each) for each in (stock, ours)}
         self._summary: dict[str, Any] = {"device": device, "gain": None, "noise": None}
+        self._summary["compiled_share"] = share
         self._notes = [
             "Nothing was timed, as the model is not on a GPU. Reference ops gave the values."
         ]
@@ -52,6 +64,8 @@ class Comparison:
             self._summary |= {"gain": gain, "noise": noise}
             self._notes = [_verdict(gain, noise, stock.name, ours.name)]
             self._notes += _caveats(stock.name, stock.timing) + _caveats(ours.name, ours.timing)
+        self._notes += [] if has_fused else [_NOTHING_FUSED]
+        self._notes += about_the_share(share) if share < MOST_OF_IT else []
 
     def to_json(self) -> str:
         return json.dumps(self._summary | self._columns | {"notes": self._notes}, indent=2)
@@ -70,7 +84,10 @@ class Comparison:
 
 def _figures(column: Column) -> dict[str, float | None]:
     figures: dict[str, float | None] = dict.fromkeys(_LINES)
-    figures["from_eager"] = column.from_eager
+    figures |= {
+        "from_eager": column.from_eager,
+        "gradients_from_eager": column.gradients_from_eager,
+    }
     if timing := column.timing:
         low, median, high = statistics.quantiles(timing.samples_ms)
         figures |= {"time_ms": median, "spread_ms": (high - low) / 2, "compile_s": column.compile_s}
@@ -108,5 +125,5 @@ def _caveats(name: str, timing: Timing) -> list[str]:
             'Try mode="reduce-overhead".'
         )
     if name == "fx_fusion" and not clocks.any_ours(timing.kernels):
-        notes.append("None of fx_fusion's own kernels ran. fx_fusion.explain says why.")
+        notes.append(_NOTHING_FUSED)
     return notes

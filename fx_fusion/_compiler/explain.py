@@ -27,6 +27,7 @@ from fx_fusion._compiler.report import (
 from fx_fusion._config import current_settings
 from fx_fusion._torch import dry_run, tracing
 from fx_fusion._torch.stitching import Stitcher
+from fx_fusion._torch.work import Work
 from fx_fusion.patterns.graph.nodes import our_calls
 
 
@@ -34,8 +35,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Reports what the backend would do on a GPU with `model(*args, **kwargs)`.
 
     The model is traced and run once, unfused, on whichever device it is on; the meta device will
-    do. Print the report for a table, or use its `counts`, `sites`, `breaks`, `parted` and
-    `to_json()`.
+    do. Print the report for a table, or use its `compiled_share`, `counts`, `sites`, `breaks`,
+    `parted` and `to_json()`.
     """
     if not callable(model):
         raise TypeError(f"model: expected a module or a function, got {type(model).__name__}")
@@ -44,7 +45,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     paths = {id(module): path for path, module in named}
     rows: list[Row] = []
     breaks: list[Break] = []
-    stitcher = Stitcher()
+    stitcher, work = Stitcher(), Work()
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         found = _rows(copy.deepcopy(module), inputs)
@@ -57,12 +58,18 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
                 return module(*values)
             return stitcher.run(module, values, lambda node: module_of(node, within=path))
 
-        return run
+        return work.graph(run)
 
-    with tracing.noting_breaks(lambda _, *found: breaks.append(break_at(*found))):
+    def note(_: Any, *found: str) -> None:
+        breaks.append(break_at(*found))
+
+    with tracing.noting_breaks(note), tracing.noting_recompiles(note), work:
         dry_run.run_once(backend, _call, model, args, kwargs)
-    parted = _parted(stitcher, rows) if breaks else []
-    return Report(tuple(rows), tuple(dict.fromkeys(breaks)), tuple(parted))
+    parted, share = (
+        _parted(stitcher, rows) if breaks else [],
+        work.share_of(work.inside + work.outside),
+    )
+    return Report(tuple(rows), tuple(dict.fromkeys(breaks)), tuple(parted), share)
 
 
 def _parted(stitcher: Stitcher, rows: Sequence[Row]) -> list[Row]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,7 @@ from fx_fusion.patterns.sites.site import Declined, Site, between
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent)
+MOST_OF_IT = 0.8  # a model's blocks have more than that share of its work
 _TOP = "(top)"
 _PLUMBING = (
     "_modules",
@@ -64,22 +66,25 @@ class Row:
 
 @dataclass(frozen=True)
 class Break:
-    """A line at which Dynamo ends a graph."""
+    """A line at which Dynamo ends a graph. `hint` has its advice, one on each line."""
 
     source: str
     reason: str
+    hint: str = ""
 
 
 @dataclass(frozen=True)
 class Report:
     """The sites of one call, and of its backward if it has one.
 
-    `parted` has those that would be fused but for the `breaks`.
+    `parted` has those that would be fused but for the `breaks`. `compiled_share` is that of the
+    forward's matmul and convolution FLOPs which lay in a graph.
     """
 
     sites: tuple[Row, ...]
     breaks: tuple[Break, ...] = ()
     parted: tuple[Row, ...] = ()
+    compiled_share: float = 1.0
 
     @property
     def counts(self) -> dict[str, int]:
@@ -92,10 +97,16 @@ class Report:
         return json.dumps({"counts": self.counts, **asdict(self)}, indent=2)
 
     def __str__(self) -> str:
-        lines = self._sites_table() if self.sites or self.parted else ["fx_fusion found no sites"]
+        lines = [*about_the_share(self.compiled_share), ""]
+        lines += self._sites_table() if self.sites or self.parted else ["fx_fusion found no sites"]
         if self.breaks:
-            table = [("graph break", "cause"), *map(astuple, self.breaks)]
-            lines += ["", *aligned(table), f"sites that graph breaks part: {len(self.parted)}"]
+            head, *rest = aligned(
+                [("graph break", "cause"), *(astuple(x)[:2] for x in self.breaks)]
+            )
+            lines += ["", head]
+            for line, each in zip(rest, self.breaks, strict=True):
+                lines += [line, *(f"    hint: {hint}" for hint in each.hint.splitlines())]
+            lines.append(f"sites that graph breaks part: {len(self.parted)}")
         return "\n".join(lines)
 
     def _sites_table(self) -> list[str]:
@@ -111,6 +122,16 @@ class Report:
         return [*aligned(table), f"{total}; {saved} less memory traffic than in eager mode"]
 
     __repr__ = __str__
+
+
+def about_the_share(share: float) -> list[str]:
+    """It rounds down, so that 100% means all. If much is left out, a second line has a cure."""
+    said = f"{math.floor(100 * share + 1e-9)}% of the matmul and convolution FLOPs were compiled."
+    cure = (
+        "The rest ran eagerly, with no fusion. Remove the graph breaks, or compile the `forward` "
+        "of each block that lies behind one, before any hook wraps it."
+    )
+    return [said] if share >= MOST_OF_IT else [said, cure]
 
 
 def rows_of(found: Site[Any] | Declined) -> list[Row]:
@@ -136,17 +157,25 @@ def rows_of(found: Site[Any] | Declined) -> list[Row]:
 
 
 def parted_rows(unbroken: Iterable[Row], broken: Iterable[Row]) -> list[Row]:
-    """The sites that only the model without its graph breaks has fused."""
-    spare, parted = Counter(row.identity for row in broken if row.fused), []
-    for row in (each for each in unbroken if each.fused):
-        spare[row.identity] -= 1
-        if spare[row.identity] < 0:
-            parted.append(replace(row.declined("a graph break parts it"), in_place=False))
-    return parted
+    """The sites of the forward that only the model without its graph breaks has fused."""
+    rows = [row for row in unbroken if row.fused and row.direction == "forward"]
+    spare = [row for row in broken if row.fused and row.direction == "forward"]
+    for start in (0, 1):  # and then without the module, whose path may differ under a checkpoint
+        rows, spare = _without(rows, spare, start), _without(spare, rows, start)
+    return [replace(row.declined("a graph break parts it"), in_place=False) for row in rows]
 
 
-def break_at(stack_trace: str, reason: str) -> Break:
-    return Break(_source(stack_trace), reason)
+def _without(rows: Iterable[Row], others: Iterable[Row], start: int) -> list[Row]:
+    """Each of `others` takes away one row that has its identity from `start` on."""
+    counts, left = Counter(row.identity[start:] for row in others), []
+    for row in rows:
+        counts[row.identity[start:]] -= 1
+        left += [row] * (counts[row.identity[start:]] < 0)
+    return left
+
+
+def break_at(stack_trace: str, reason: str, hint: str) -> Break:
+    return Break(_source(stack_trace), reason, hint)
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

@@ -9,9 +9,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import custom_graph_pass
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["GraphPass", "OpOverload", "OpOverloadPacket", "config", "tree_leaves"]
+__all__ = ["GraphPass", "OpOverload", "OpOverloadPacket", "config", "tree_leaves", "tree_map_only"]
 
 # From torch 2.13, a pass of this class is also told whether its graph is for inference.
 _AWARE: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)

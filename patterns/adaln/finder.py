@@ -6,7 +6,7 @@ Before                                      After
 """
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -78,7 +78,18 @@ def find_adaln(scan: Scan) -> list[_Found]:
     missed = finder.unstored.intersection(read)
     found = list(_Finder(scan, norms, missed).sites()) if missed else found
     scan.claimed.update(node for each in found for node in each.replaced)
-    return found
+    return found if scan.precedes_autograd else [*found, *_plain(finder.unmodulated(), found)]
+
+
+def _plain(norms: Iterable[Node], found: Sequence[_Found]) -> Iterator[Declined]:
+    """Rows for those that no site has, so that a report leaves out no norm."""
+    sites = (each for each in found if isinstance(each, Site))
+    inner = {node for site in sites for node in between(site.replaced, site.leaves)}
+    reason = (
+        "it has no modulation, rotation, gated sum or quantiser that a kernel could take with it"
+    )
+    for norm in (each for each in norms if each not in inner):
+        yield Declined((Subject("norm", norm, nodes.shape(norm), is_optional=True),), reason)
 
 
 class _Finder:
@@ -107,6 +118,9 @@ class _Finder:
             for root in roots:
                 if root not in self._taken:
                     yield from self._site_around(root, norm)
+
+    def unmodulated(self) -> list[Node]:
+        return [norm for norm, roots in self._roots.items() if set(roots) <= {norm}]
 
     def _site_around(self, root: Node, norm: Node) -> Iterator[_Found]:
         obstacles = []

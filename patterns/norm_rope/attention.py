@@ -24,6 +24,18 @@ def is_qk_norm(node: Node, statistic: Statistic) -> bool:
     return statistic.kind == "rms" and all(end.op == "output" for end in ends) and _in_heads(node)
 
 
+def opaque_op_behind(norm: Node) -> str | None:
+    """The name of a custom op that lies between a norm of heads and attention."""
+    for call in nodes.consumers(norm, _only_carries):
+        is_opaque = nodes.namespace(call) not in ("", "aten", "prims", "fx_fusion")
+        if is_opaque and any(map(is_attention, nodes.consumers(call, _only_carries))):
+            wrapped = (
+                call.args[0] if call.args and not isinstance(call.args[0], Node | list) else None
+            )
+            return str(wrapped or call.target).removesuffix(".default") if _in_heads(norm) else None
+    return None
+
+
 def _only_carries(node: Node) -> bool:
     indexes = op(node) in (aten.index, aten.index_put, aten.index_copy, aten.copy_)
     return op(node) in nodes.MOVES or nodes.scales(node) or nodes.is_collective(node) or indexes

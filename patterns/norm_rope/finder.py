@@ -28,7 +28,7 @@ from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.readers import rigid_nodes
 from fx_fusion.patterns.graph.sizes import product
 from fx_fusion.patterns.norm.norms import find_norms
-from fx_fusion.patterns.norm_rope.attention import is_qk_norm
+from fx_fusion.patterns.norm_rope.attention import is_qk_norm, opaque_op_behind
 from fx_fusion.patterns.norm_rope.heads import HeadsReader, Piece
 from fx_fusion.patterns.norm_rope.layout import as_views, batch_tokens_heads, is_heads_first
 from fx_fusion.patterns.norm_rope.near_misses import near_miss, unsupported_rotations
@@ -70,7 +70,18 @@ def find_norm_rope(scan: Scan) -> list[_Found]:
     }
     scan.claimed.update(finder.taken, almost)
     found += [Declined((Subject.of("near_miss", norm),), why) for norm, why in almost.items()]
-    return [*found, *unsupported_rotations(misses, almost)]
+    return [*found, *unsupported_rotations(misses, almost), *_before_opaque_ops(scan)]
+
+
+def _before_opaque_ops(scan: Scan) -> Iterator[Declined]:
+    for norm in () if scan.precedes_autograd else scan.once(find_norms):
+        if norm not in scan.claimed and (name := opaque_op_behind(norm)):
+            scan.claimed.add(norm)
+            subject = Subject("norm_only", norm, nodes.shape(norm), is_optional=True)
+            reason = (
+                f"{name} behind it is opaque; a rotation in plain PyTorch would be fused with it"
+            )
+            yield Declined((subject,), reason)
 
 
 class _Finder:

@@ -41,7 +41,11 @@ def test_it_prints_and_returns_both_columns(device, capsys):
     if device == "cpu":
         assert "Nothing was timed" in printed.out and data["fx_fusion"]["time_ms"] is None
     else:
-        assert "the host sets the pace" in printed.out and None not in data["fx_fusion"].values()
+        assert (
+            "the host sets the pace" in printed.out
+            and data["fx_fusion"].pop("gradients_from_eager") is None
+        )
+        assert None not in data["fx_fusion"].values()
         assert "None of fx_fusion's" not in printed.out
 
 
@@ -62,6 +66,33 @@ def test_a_wrong_result_shows_in_its_column():
 
     data = compare_eagerly(lambda x: (x + 1).log(), torch.tensor([-1.0, 3]), second=wrong)
     assert (data["first"]["from_eager"], data["second"]["from_eager"]) == (0, pytest.approx(0.5))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]])
+def test_a_training_step(device):
+    model, (x, *rest) = Block().to(device), block_inputs(device)
+    first = next(model.parameters())
+    first.grad = before = torch.ones_like(first)
+    with torch.no_grad():
+        data = json.loads(fx_fusion.compare_training(model, x, *rest).to_json())
+    assert 0 < data["fx_fusion"]["gradients_from_eager"] < 1e-3
+    assert (data["fx_fusion"]["peak_mib"] is None) == (device == "cpu")
+    assert data["compiled_share"] == 1 and not any("None of" in each for each in data["notes"])
+    assert first.grad is before and before.eq(1).all()
+    assert sum(each.grad is not None for each in model.parameters()) == 1
+
+
+def test_a_wrong_gradient_shows_in_its_column():
+    def wrong(module, inputs):
+        return lambda *values: [x + (x - x.detach()) / 2 for x in module(*values)]
+
+    x, backends = torch.ones(3, requires_grad=True), {"first": eagerly, "second": wrong}
+    for function in (torch.sin, lambda x: (x.sin().sum(), x.cos())):
+        data = json.loads(compare_backends(backends, function, [x], {}, trains=True).to_json())
+        assert [data[name]["from_eager"] for name in backends] == [0, 0]
+        assert [data[name]["gradients_from_eager"] for name in backends] == [0, pytest.approx(0.5)]
+    with pytest.raises(ValueError, match="model: expected a result that needs a gradient"):
+        fx_fusion.compare_training(torch.sin, torch.ones(3))
 
 
 class Stateful(nn.Module):

@@ -33,6 +33,8 @@ def test_the_table_folds_repeated_blocks():
     assert_expected_inline(
         re.sub(r"py:\d+", "py:NN", table),
         """\
+100% of the matmul and convolution FLOPs were compiled.
+
 module           source        kind       shape                 count  saved    outcome
 blocks.*         blocks.py:NN  modulate   float32[2, 6, 32]     6               not fused: fx_fusion.config.adaln is off
 blocks.*.norm_q  blocks.py:NN  norm_rope  float32[2, 6, 2, 16]  3      70.8 kB  fused, in place
@@ -68,10 +70,8 @@ def test_json_holds_every_row():
 
 
 def test_a_model_with_no_sites():
-    assert (
-        str(fx_fusion.explain(torch.nn.Linear(64, 64), torch.ones(64)))
-        == "fx_fusion found no sites"
-    )
+    report = fx_fusion.explain(torch.nn.Linear(64, 64), torch.ones(64))
+    assert str(report).endswith("\nfx_fusion found no sites")
     with pytest.raises(TypeError, match="model: expected a module or a function, got str"):
         fx_fusion.explain("flux")
 

@@ -54,6 +54,7 @@ def test_the_public_names():
     assert public == set(fx_fusion.__all__)
     assert public == {
         "compare",
+        "compare_training",
         "config",
         "explain",
         "inplace_map",

@@ -39,7 +39,7 @@ class Rewritten:
 
     @property
     def reasons(self):
-        return [row.reason for row in self.rows if row.reason]
+        return [row.reason for row in self.rows if row.reason and row.kind != "norm"]
 
     @property
     def launches(self):
