@@ -116,6 +116,9 @@ def _function(
 
 def _as_views(columns: Columns[Element], span: Range) -> Columns[View]:
     for x in tensors_of(columns, Role.INPUT, Role.STREAM):
-        if span.axes[-1].size != 1 and views.memory_step(x, span.axes[-1]) != 1:
+        step = 1 if span.axes[-1].size == 1 else views.memory_step(x, span.axes[-1])
+        if step is None:
+            raise Limit("its rows span several dimensions, and cannot be followed into memory")
+        if step != 1:
             raise Limit("its channels are not adjacent, and Inductor quantises as it transposes")
     return views.of_form(columns, span.axes)

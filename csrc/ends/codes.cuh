@@ -97,6 +97,13 @@ struct i8 {
   }
 };
 
+template <class Low, class High>
+__device__ __forceinline__ float clamped(float value, [[maybe_unused]] const Row& row) {
+  if constexpr (kPresent<Low>) value = max_or_nan(value, Low::value(row));
+  if constexpr (kPresent<High>) value = min_or_nan(value, High::value(row));
+  return value;
+}
+
 // Rounds to the type Rounded and to an integer, clamps, and casts. For i8 the bounds are integers.
 template <class Rounded, bool kToInteger, class Low, class High, bool kSaturate>
 struct Cast {
@@ -115,8 +122,7 @@ struct Cast {
       for (int i = 0; i < (N < 4 ? N : 4); ++i) {
         float value = rounded[4 * w + i];
         if constexpr (kToInteger && !T::kInteger) value = rintf(value);
-        if constexpr (kPresent<Low>) value = max_or_nan(value, Low::value(row));
-        if constexpr (kPresent<High>) value = min_or_nan(value, High::value(row));
+        value = clamped<Low, High>(value, row);
         floats[i] = value;
         integers[i] = kToInteger ? __float2int_rn(value) : __float2int_rz(value);
       }
@@ -130,14 +136,15 @@ struct Cast {
   }
 };
 
-// Rounds to the type Rounded, and then to e2m1, whose magnitudes are 0 to 2 in halves, 3, 4 and 6.
-template <class Rounded, u32 kNan, bool kFirstIsHigh, bool kNegativeZero>
+// Rounds to the type Rounded, clamps, and rounds to e2m1: 0 to 2 in halves, 3, 4 and 6.
+template <class Rounded, class Low, class High, u32 kNan, bool kFirstIsHigh, bool kNegativeZero>
 struct Nibbles {
   static constexpr int kInAByte = 2;
   static constexpr bool kSlowForNan = true;
 
   template <class T, bool kMayBeNan, int N>
-  static __device__ __forceinline__ Packed<T, N / 2> apply(const float (&values)[N], const Row&) {
+  static __device__ __forceinline__ Packed<T, N / 2> apply(const float (&values)[N],
+                                                           const Row& row) {
     static_assert(N <= 8);
     constexpr float kUnit = 0x1p23f;  // its last place is 1, so a sum with it rounds
     constexpr u32 kUnitBits = 0x4b000000;
@@ -145,8 +152,8 @@ struct Nibbles {
     u32 word = 0, units = 0;
 #pragma unroll
     for (int at = N - 1; at >= 0; --at) {
+      const float given = clamped<Low, High>(rounded[at ^ kFirstIsHigh], row), size = fabsf(given);
       // From 0 to 2 there are four codes, up to 4 two more, and up to 6 one.
-      const float given = rounded[at ^ kFirstIsHigh], size = fabsf(given);
       float code = fmaf(__saturatef(size * 0.5f), 4.f, kUnit);
       code = fmaf(__saturatef(fmaf(size, 0.5f, -1.f)), 2.f, code);
       code += __saturatef(fmaf(size, 0.5f, -2.f));

@@ -39,7 +39,9 @@ def joint_distance(got: Sequence[Tensor], want: Sequence[Tensor]) -> float | Non
 
 def _lengths(got: Tensor, want: Tensor) -> Tensor:
     """Of the error and of `want`. Equal infinities, as in a mask, are no error."""
-    a, b = (x.cdouble() if x.is_complex() else x.to_dense().double() for x in (got, want))
+    a, b = (
+        x.to(torch.complex128) if x.is_complex() else x.to_dense().double() for x in (got, want)
+    )
     return torch.stack(
         [torch.where(a == b, 0, a - b).norm(), torch.where(b.isfinite(), b, 0).norm()]
     )

@@ -63,9 +63,9 @@ def _swizzled(scales: Tensor) -> Tensor:
 def _encode(x: Tensor, factor: Tensor, codes: Codes[Tensor]) -> Tensor:
     x = x * factor if codes.multiply else x / factor
     x = x.to(codes.rounded_to or torch.float32).float()
-    if codes.nibbles:
-        return packed(x, codes.nibbles)
     x = x.round() if codes.to_integer else x
     x = x if codes.low is None else x.maximum(beside(x, codes.low))
     x = x if codes.high is None else x.minimum(beside(x, codes.high))
+    if codes.nibbles:
+        return packed(x, codes.nibbles)
     return cast(x.clamp(*range_of(codes.dtype)) if codes.saturate else x, codes.dtype)

@@ -62,10 +62,10 @@ def check(sink: Sink[Strided] | None, shape: Sequence[int], widths: Sequence[int
 def _check_nibbles(codes: Codes[Strided], widths: Sequence[int]) -> None:
     if codes.nibbles is None:
         return
-    nans, others = codes.nibbles.nans, (codes.to_integer, codes.low, codes.high, codes.saturate)
+    nans, others = codes.nibbles.nans, (codes.to_integer, codes.saturate)
     are_codes = len(nans) == len(NANS) and all(0 <= each < 16 for each in nans)
     require(are_codes, "nans", f"{len(NANS)} codes of 4 bits", nans)
-    require(others == (False, None, None, False), "codes", "no rounding or clamp for e2m1", others)
+    require(not any(others), "codes", "neither to_integer nor saturate for e2m1", others)
     require(all(each % 2 == 0 for each in widths), "codes", "even widths for e2m1", widths)
 
 
@@ -164,8 +164,10 @@ def _codes_type(program: Program, codes: Codes[Strided], factor: str, target: St
 def _cast_type(program: Program, codes: Codes[Strided]) -> str:
     rounded_to = TYPES[codes.rounded_to or torch.float32]
     if nibbles := codes.nibbles:
+        ends = codes.low, codes.high
+        clamps = [program.operand(x) if isinstance(x, Strided) else program.scalar(x) for x in ends]
         choices = nibbles.nans[1], nibbles.first_is_high, nibbles.has_negative_zero
-        return template("Nibbles", rounded_to, *choices)
+        return template("Nibbles", rounded_to, *clamps, *choices)
     bounds, limits = codes.bounds, range_of(codes.dtype)
     saturates = limits[0] <= bounds[0] and bounds[1] <= limits[1]
     clamps = []

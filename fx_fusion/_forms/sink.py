@@ -81,7 +81,7 @@ class Codes(Form, Generic[T]):
     low: float | T | None = None  # a tensor has one number, and suits float codes only
     high: float | T | None = None
     saturate: bool = False
-    nibbles: Nibbles | None = None  # for e2m1, in place of the four fields above
+    nibbles: Nibbles | None = None  # for e2m1, which always saturates, and has no integers
 
     @property
     def stored_dtype(self) -> torch.dtype:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fx_fusion._forms.form import tensors_of
-from fx_fusion._forms.sink import CODE_DTYPES, SCALE_DTYPES, Earlier, Operation, Scale
+from fx_fusion._forms.sink import CODE_DTYPES, SCALE_DTYPES, Operation, Scale
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.trails import Step, in_place
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up
@@ -17,7 +17,7 @@ from fx_fusion.patterns.ends.drain import Drain, Target
 from fx_fusion.patterns.ends.formulas import whole_peaks
 from fx_fusion.patterns.ends.nibbles import may_pack
 from fx_fusion.patterns.ends.quantisers import Given, Quantiser, quantiser_at, to_a_peak
-from fx_fusion.patterns.ends.scales import Peak
+from fx_fusion.patterns.ends.scales import Peak, chain
 from fx_fusion.patterns.ends.swizzles import swizzles_of
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
@@ -27,7 +27,6 @@ from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Subject, between
 
 WIDEST_ROW = 32768
-_MONOTONE = "times", "over", "under", "plus", "at_least", "at_most", "reciprocal", "round"
 
 
 def are_taken(scan: Scan) -> bool:
@@ -39,7 +38,7 @@ def drains_by_value(scan: Scan) -> dict[Node, Drain]:
     """What a finder may take on as a sink: by its value, and by what that is a rounding of."""
     found: dict[Node, Drain] = {}
     for drain in scan.once(find_drains) if are_taken(scan) else ():
-        if isinstance(drain, Drain):
+        if isinstance(drain, Drain) and not nodes.depends(_numbers(drain), [drain.value]):
             for step in in_place(Step(Element.whole(drain.value))):
                 found.setdefault(step.node, drain)
     return found
@@ -78,11 +77,17 @@ def _may_be_codes(node: Node) -> bool:
     return nodes.is_real(node.args[0]) and not is_a_scale
 
 
+def _numbers(drain: Drain) -> list[Node]:
+    """The tensors that its factor is computed with."""
+    return sorted({view.node for view in tensors_of(drain.codes.steps if drain.codes else ())})
+
+
 def _behind_its_maxima(drain: Drain, earlier: Sequence[Drain | Declined]) -> list[Drain]:
     """Block scales may read the largest magnitude of the whole tensor, which is a pass before."""
     found = []
-    for view in dict.fromkeys(tensors_of(drain.codes.steps if drain.codes else ())):
-        if not (peaks := whole_peaks(view.node)):
+    for number in _numbers(drain):
+        drain = replace(drain, core=drain.core - between([number], [drain.value]))
+        if not (peaks := whole_peaks(number)):
             continue
         ends = [peak.element.node for peak in peaks]
         scales = tuple(dict.fromkeys(Scale[View]((), nodes.dtype(end)) for end in ends))
@@ -136,10 +141,7 @@ def _two_passes(group: list[Quantiser]) -> list[Drain | Declined]:
 
 def _reducer(operations: Sequence[Operation[View]]) -> Any:
     if any(
-        each.kind not in _MONOTONE
-        or each.on_integers
-        or isinstance(each.value, View | Earlier)
-        or (isinstance(each.value, float) and each.value <= 0)
+        isinstance(each.value, View) or (isinstance(each.value, float) and each.value <= 0)
         for each in operations
     ):
         return None
@@ -196,11 +198,11 @@ def _read_scales(
 
     def scales_among_readers(node: Node) -> Iterator[Node]:
         for user in nodes.consumers(node, nodes.is_view):
-            if user not in found and (scale := _scale_at(user, start)):
+            if user not in found and (scale := _scale_at(user, quantiser)):
                 found[user] = scale
                 yield user
 
-    if own := _scale_at(start, start):
+    if own := _scale_at(start, quantiser):
         found[start] = own
     reached = sorted(nodes.ancestors([start], scales_among_readers))
     way, swizzled = set[Node](), set[Node]()
@@ -229,13 +231,21 @@ def _scales_in_a_row(quantiser: Quantiser) -> list[int]:
     return sorted(each for each in counts if isinstance(each, int) and each)
 
 
-def _scale_at(node: Node, start: Node) -> Scale[View] | None:
-    """The node as operations on the peak `start`, with the runs in their order."""
+def _scale_at(node: Node, quantiser: Quantiser) -> Scale[View] | None:
+    """The node as operations on the quantiser's peak, with the runs in their order."""
+    assert quantiser.peak
+    start = quantiser.peak.element.node
     if not nodes.is_tensor(node) or nodes.numel(node) != nodes.numel(start):
         return None
-    links, peak, _ = to_a_peak(whole := Element.whole(node))
-    is_scale = peak and peak.run == whole.index and links[-1].element.node is start
-    return Scale(links[-1].operations, nodes.dtype(node)) if is_scale else None
+    # Two passes need operations that keep the order, and only a chain's do.
+    follow = chain if _spans_rows(quantiser.peak) else to_a_peak
+    links, peak, _ = follow(whole := Element.whole(node))
+    if not (peak and peak.run == whole.index and links[-1].element.node is start):
+        return None
+    # Another tensor may be computed from the codes.
+    others = set(tensors_of(links[-1].operations)) - set(tensors_of(quantiser.codes.steps))
+    is_early = all(each.node.op == "placeholder" for each in others)
+    return Scale(links[-1].operations, nodes.dtype(node)) if is_early else None
 
 
 def _declined(casts: Iterable[Node], reason: str) -> Declined:

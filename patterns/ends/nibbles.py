@@ -19,6 +19,7 @@ from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.moves import RULES, only_moves
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved
 from fx_fusion.patterns.ends.literals import literal
+from fx_fusion.patterns.ends.scales import float_input
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.sizes import times
@@ -39,14 +40,17 @@ _Call = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...], str]
 
 
 def may_pack(node: Node) -> bool:
-    return op(node) in _JOINS and nodes.is_tensor(node) and nodes.dtype(node) == torch.uint8
+    if not nodes.is_tensor(node) or nodes.dtype(node) != torch.uint8:
+        return False
+    joined: Any = node.args[0] if op(node) is prims.convert_element_type else node
+    return op(joined) in _JOINS and not nodes.is_float(joined)
 
 
 def nibbles_at(node: Node) -> tuple[Node, Nibbles]:
     """The scaled values whose codes `node` holds."""
     whole, calls = Element.whole(node), list[_Call]()
     results: dict[Element, _Result] = {}
-    sources = set[Node]()
+    sources, floats = set[Node](), set[Node]()
 
     def result_of(element: Element, depth: int = 0) -> _Result:
         if max(depth, len(calls)) > _MOST_CALLS:
@@ -62,16 +66,17 @@ def nibbles_at(node: Node) -> tuple[Node, Nibbles]:
         if (number := literal(own)) is not None:
             shape = (1,) * bool(nodes.shape(own))  # which counts for the promotion of dtypes
             return called(torch.full, (shape, number), {"dtype": nodes.dtype(own), "device": "cpu"})
+        if float_input(own):
+            floats.add(own)
+            return called(None, (), {})
         if only_moves(own):
             return result_of(RULES[op(own)](element), depth)
-        if _is_scaled(own):
+        if _is_scaled(own) or not _is_plain(own):
             pair = whole.index * 2, whole.index * 2 + 1
-            if element.index not in pair or nodes.numel(own) != times(nodes.numel(node), 2):
+            if element.index not in pair:
                 raise Unproved("it does not pack neighbours")
             sources.add(own)
             return _Result(pair.index(element.index))
-        if not _is_plain(own):
-            raise Unproved("it is no function of two scaled values")
         args = (
             result_of(element.operand(x), depth) if isinstance(x, Node) else x for x in own.args
         )
@@ -85,12 +90,22 @@ def nibbles_at(node: Node) -> tuple[Node, Nibbles]:
     if len(sources) != 1 or not {_Result(0), _Result(1)} <= {*results.values()}:
         raise Unproved("it does not pack neighbours")
     (scaled,) = sources
+    if not _is_scaled(scaled):
+        error = Limit if scaled.op == "call_function" else Unproved
+        raise error(f"its 4-bit codes come from {scaled.target}, and not from scaled values")
+    if nodes.numel(scaled) != times(nodes.numel(node), 2):
+        raise Limit("it packs only some of the values, or a symbolic number that may be odd")
+    if floats:
+        raise Limit("dynamic=True hides its floats; set torch._dynamo.config.specialize_float")
     if not (nibbles := _recognised(tuple(calls), nodes.dtype(scaled))):
-        raise Limit("its 4-bit codes are not e2m1's, rounded to the nearest even one")
+        raise Limit("its 4-bit codes differ from e2m1 with ties to even, and each sign kept")
     return scaled, nibbles
 
 
 def _is_scaled(node: Node) -> bool:
+    """By a tensor. From torch 2.16, so may be the bounds of a clamp behind that."""
+    if op(node) in (aten.clamp_min, aten.clamp_max):
+        return float_input(node.args[1]) is not None
     if op(node) not in (aten.mul, aten.div) or nodes.dtype(node) not in ACTIVATION_DTYPES:
         return False
     return all(isinstance(each, Node) and literal(each) is None for each in node.args)
@@ -120,9 +135,9 @@ def _recognised(calls: tuple[_Call, ...], dtype: torch.dtype) -> Nibbles | None:
     with on_real_tensors(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         nans = _floats(torch.tensor(NANS) << 20, dtype)
         beside_zero = torch.cat([torch.tensor([6.0, -0.0], dtype=dtype), nans])
-        six, minus_zero, *of_nans = run(
-            torch.stack([beside_zero, torch.zeros_like(beside_zero)], 1)
-        ).tolist()
+        # Many times over, as a short loop casts a NaN of float16 otherwise than a long one.
+        specials = torch.stack([beside_zero, torch.zeros_like(beside_zero)], 1).repeat(64, 1)
+        six, minus_zero, *of_nans = run(specials)[: len(beside_zero)].tolist()
         is_high = six > 0xF
         nibbles = Nibbles(tuple(x >> 4 * is_high & 0xF for x in of_nans), is_high, minus_zero > 0)
         pairs = _probes([x for call in calls for x in call[1] if isinstance(x, int | float)], dtype)
@@ -135,16 +150,19 @@ def _probes(numbers: list[float], dtype: torch.dtype) -> Tensor:
     as_bits = held.float().view(torch.int32).long(), held.nan_to_num(0).long()
     middles = torch.cat([torch.arange(2**16) << 16, *as_bits, as_bits[0] ^ 1 << 31])
     bits = (middles[:, None] + torch.arange(-1, 2)).flatten()
-    is_nan = bits & 0x7FFFFFFF > 0x7F800000
-    values = _floats(bits | is_nan * 0x400000, dtype)
     if dtype == torch.float16:
-        values = torch.arange(2**16).to(torch.int16).view(dtype) * 1
+        bits = torch.arange(2**16).to(torch.int16).view(dtype).float().view(torch.int32).long()
+    values = _floats(bits | (bits & 0x7FFFFFFF > 0x7F800000) * 0x400000, dtype)
     order = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))
     return torch.stack([values, values[order]], 1)
 
 
 def _floats(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Those of a float32. A cast to bfloat16 would make all NaNs one."""
+    """From those of a float32. A cast would make all NaNs one."""
     if dtype == torch.bfloat16:
         return (bits >> 16).to(torch.int16).view(dtype)
-    return bits.to(torch.int32).view(torch.float32).to(dtype)
+    values = bits.to(torch.int32).view(torch.float32)
+    if dtype == torch.float32:
+        return values
+    nans = (bits >> 16 & 0x8000 | bits >> 13 & 0x7FFF).to(torch.int16)
+    return nans.where(values.isnan(), values.to(dtype).view(torch.int16)).view(dtype)

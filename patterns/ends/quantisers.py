@@ -67,7 +67,14 @@ class Quantiser:
 
 
 def quantiser_at(cast: Node) -> Quantiser:
-    last, codes = _before_the_packing(cast) if may_pack(cast) else _before_the_clamps(cast)
+    if may_pack(cast):
+        encoded, nibbles = nibbles_at(cast)
+        last, codes = _before_the_clamps(encoded, Codes(E2M1, nibbles=nibbles))
+    else:
+        dtype = nodes.dtype(cast)
+        last, codes = _before_the_clamps(
+            cast.all_input_nodes[0], Codes(dtype, saturate=dtype in SATURATING_DTYPES)
+        )
     scaled, found = last.node, []
     narrow = last.into(last.element).rounded - {torch.float32}
     if op(scaled) in (aten.mul, aten.div) and not scaled.kwargs:
@@ -80,7 +87,7 @@ def quantiser_at(cast: Node) -> Quantiser:
         ]
     if found:
         return max(found, key=lambda each: each.peak is not None)
-    if codes.low is None and codes.high is None:
+    if codes.nibbles or (codes.low is None and codes.high is None):
         raise Unproved("it has neither a scale nor a clamp")
     unscaled = replace(_rounding_to(last.rounded, codes), given=1.0, multiply=True)
     return Quantiser(cast, scaled, unscaled)
@@ -92,16 +99,9 @@ def _rounding_to(dtypes: Rounded, codes: Codes[Any]) -> Codes[Any]:
     return replace(codes, rounded_to=next(iter(dtypes), None))
 
 
-def _before_the_packing(node: Node) -> tuple[Step, Codes[Any]]:
-    scaled, nibbles = nibbles_at(node)
-    return Step(Element.whole(scaled)), Codes(E2M1, nibbles=nibbles)
-
-
-def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
+def _before_the_clamps(encoded: Node, codes: Codes[Any]) -> tuple[Step, Codes[Any]]:
     """A 16-bit clamp runs in float32. Rounding after it is as rounding its input and its bounds."""
-    dtype = nodes.dtype(cast)
-    codes = Codes[Any](dtype, saturate=dtype in SATURATING_DTYPES)
-    step = in_place(Step(Element.whole(cast.all_input_nodes[0])))[-1]
+    step = in_place(Step(Element.whole(encoded)))[-1]
     while _keeps_its_kind(node := step.node):
         number = constant(node.args[1]) if len(node.args) == 2 else None
         side = _SIDES.get(op(node))
@@ -112,9 +112,13 @@ def _before_the_clamps(cast: Node) -> tuple[Step, Codes[Any]]:
             codes = replace(codes, **{side: bound})
         elif side and (given := _variable_bound(step, codes)) and _is_open(codes, side, given):
             codes = replace(codes, **{side: given})
-        elif node.target is aten.round.default and step.rounded <= {nodes.dtype(node)}:
+        elif (
+            node.target is aten.round.default
+            and step.rounded <= {nodes.dtype(node)}
+            and not codes.nibbles
+        ):
             codes = replace(codes, to_integer=True)
-        elif (op(node), number, dtype) != (aten.add, 0, torch.int8):  # a zero point of zero
+        elif (op(node), number, codes.dtype) != (aten.add, 0, torch.int8):  # a zero point of zero
             break
         step = in_place(replace(step, element=Element.whole(node.all_input_nodes[0])))[-1]
     low, high = replace(codes, saturate=False).bounds

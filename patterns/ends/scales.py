@@ -125,9 +125,8 @@ def operation_at(node: Node) -> tuple[Node, Operations] | None:
 def _number(value: Any, reader: Node) -> float | View | None:
     dtype = nodes.dtype(reader)
     if (number := constant(value)) is not None:
-        is_narrowed = isinstance(value, Node) or (
-            op(reader) is aten.add and nodes.value(reader).is_cpu
-        )
+        is_a_tensor = isinstance(value, Node) and (nodes.value(value).is_cuda or nodes.shape(value))
+        is_narrowed = is_a_tensor or (op(reader) is aten.add and nodes.value(reader).is_cpu)
         return rounded(number, dtype) if is_narrowed else number
     return float_input(value)
 

@@ -13,6 +13,7 @@ from fx_fusion.patterns.algebra.moves import RULES
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op
+from fx_fusion.patterns.graph.readers import is_only_read
 from fx_fusion.patterns.graph.sizes import Size, as_size, at_most, quotient
 
 _RUN = 32  # of rows
@@ -21,7 +22,7 @@ _ALIKE = {*nodes.RESHAPES, aten.clone, aten.view.dtype}
 
 
 def swizzles_of(scales: Node, columns: int) -> tuple[list[Node], set[Node]]:
-    """The last nodes that hold `scales` swizzled, and all on the way to them."""
+    """The nodes that hold `scales` swizzled, and all on the way to them."""
 
     def onward(node: Node) -> list[Node]:
         return [x for x in node.users if op(x) in _ON_THE_WAY and _has_bytes(x)]
@@ -31,7 +32,15 @@ def swizzles_of(scales: Node, columns: int) -> tuple[list[Node], set[Node]]:
     way = reached.intersection(
         nodes.ancestors(found, lambda node: reached.intersection(node.all_input_nodes))
     )
-    return sorted(each for each in found if not found.issuperset(nodes.readers(each))), way
+    ends = {_base(each, found) for each in found if not found.issuperset(nodes.readers(each))}
+    # One that is still a view shares its storage with what is not swizzled.
+    return sorted(each for each in ends if not nodes.is_view(each) or is_only_read(each)), way
+
+
+def _base(node: Node, among: set[Node]) -> Node:
+    while nodes.is_view(node) and node.args[0] in among:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _has_bytes(node: Node) -> bool:

@@ -11,7 +11,8 @@ from fx_fusion._forms import codec
 from fx_fusion.patterns.graph import nodes
 
 pytest.importorskip("torchao")
-from block_scales import QUANTISERS, by_comparisons, in_blocks, tiled
+from block_scales import QUANTISERS, by_comparisons, in_blocks, nvfp4, tiled
+from torchao.prototype.mx_formats import kernels
 
 
 def rows(count=70, device="cpu"):
@@ -48,7 +49,60 @@ def test_an_activation_is_rounded_as_in_eager_mode(dtype):
 
 def test_other_ties_are_declined():
     result = rewritten(partial(by_comparisons, ties=(1,) * 7), rows())
-    assert result.reasons == ["its 4-bit codes are not e2m1's, rounded to the nearest even one"]
+    assert result.reasons == [
+        "its 4-bit codes differ from e2m1 with ties to even, and each sign kept"
+    ]
+
+
+def test_a_view_of_swizzled_scales_stays_one():
+    def quantise(x):
+        codes, scales = QUANTISERS["mxfp8"](x)
+        return codes, scales, scales.view(torch.uint8).view(-1, 16)
+
+    result = rewritten(quantise, rows())
+    assert result.leftovers == [] and result.output[1].data_ptr() == result.output[2].data_ptr()
+
+
+@pytest.mark.parametrize("dims", [(1,), (0, 1)])
+def test_other_readers_of_a_scale_cost_no_site(dims):
+    def model(x, shift):
+        y = torch.nn.functional.layer_norm(x, (160,)) * (1 + shift) + shift
+        scale = y.abs().amax(dims, keepdim=True).float() / 448
+        codes = (y.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return codes, scale.log2(), scale * codes.float().mean()
+
+    result = rewritten(model, rows(), rows(1))
+    assert {"modulate", "quantise"} <= result.fused.keys() and not result.reasons
+
+
+def test_a_scale_for_the_tensor_from_another_statistic():
+    def model(x, shift):
+        y = torch.nn.functional.layer_norm(x, (160,)) * (1 + shift) + shift
+        return y, *nvfp4(lambda y: y[0].float().sum().abs() / 100)(y)
+
+    result = rewritten(model, rows(), rows(1))
+    assert result.fused == {"modulate": 1, "quantise": 1}
+    y, *rest = result.output
+    assert_same_bytes(rest, nvfp4(lambda y: y[0].float().sum().abs() / 100)(y))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["nvfp4 alone", "mxfp4"])
+def test_floats_that_become_inputs(name, device):
+    result = rewritten(QUANTISERS[name], x := rows(device=device), dynamic=True)
+    assert result.fused == {"quantise": 1}
+    assert_same_bytes(result.output, QUANTISERS[name](x))
+
+
+def test_a_quotient_in_float16():
+    def quantise(x):
+        blocks = x.unflatten(-1, (-1, 16))
+        scale = blocks.abs().amax(-1, keepdim=True) / 6
+        return kernels.pack_uint4(kernels.f32_to_f4_unpacked((blocks / scale).float())), scale
+
+    result = rewritten(quantise, x := rows().half())
+    assert result.fused == {"quantise": 1}
+    assert_same_bytes(result.output, quantise(x))
 
 
 LAYOUTS = {
