@@ -207,7 +207,10 @@ def test_what_is_declined(device, function, reason):
 
 @pytest.mark.gpu
 def test_dropout_is_declined(when_short):
-    assert "dropout" in row_of(lambda *x: attend(*x, dropout_p=0.1), *qkv("cuda")).reason
+    def with_dropout(q, k, v):
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False, 0.1)[0]
+
+    assert "dropout" in row_of(with_dropout, *qkv("cuda")).reason
 
 
 def test_training_is_left_alone(device):
@@ -224,9 +227,9 @@ def test_aligned_or_few_keys_are_no_site(when_short, keys):
 @pytest.mark.parametrize(
     ("took", "pays"),
     [
-        ([4.0, 3.6, 0.1, 4.0, 4.4], True),  # the card slows down meanwhile
-        ([4.0, 3.6, 0.4, 3.6, 4.0], False),
-        ([4.0, 3.96, 0.001, 3.96, 4.0], False),
+        ([0.4, 3.6, 3.6, 4.0, 3.6, 4.0, 3.6], True),  # the card slows down after the first call
+        ([1.6, 4.0, 3.6], False),
+        ([0.004, 4.0, 3.96], False),
     ],
 )
 def test_only_a_clear_gain_counts(monkeypatch, tmp_path, took, pays):

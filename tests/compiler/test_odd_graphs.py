@@ -179,7 +179,7 @@ def test_a_part_of_a_join_keeps_its_value_when_the_join_is_written(write, device
             double_(whole)
         else:
             whole[:, rows if write == "by_index" else slice(7, 9)] = shift
-        return whole, part @ (part + whole[:, :1]).mT
+        return whole, part.mT @ (part + whole[:, :1])  # Inductor may pad a result 6 wide
 
     assert check(model, *modulation(device), torch.tensor([1, 9], device=device)).ops
 

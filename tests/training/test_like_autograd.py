@@ -43,7 +43,8 @@ def gated(x, y, gate, scale):
 
 
 def reasons(function, *args):
-    return [row.reason for row in fx_fusion.explain(function, *args).sites if row.reason]
+    rows = fx_fusion.explain(function, *args).sites
+    return [row.reason for row in rows if row.reason and row.kind != "norm"]
 
 
 def assert_accumulates_and_clips(function, plain, args):

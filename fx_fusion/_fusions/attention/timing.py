@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.attention.finder import KEYS_IN_A_TILE, Attention, are_aligned
 
 _CLEAR_GAIN = 0.02  # of the attention's time
+_COPIES = 4  # of the short call's batch. Alone it would time the host
+_TURNS = 5
 _NEVER = 2**62
 _SCORES = 2**32  # in the sample: a few milliseconds, and many waves of blocks
 
@@ -21,10 +24,10 @@ _SCORES = 2**32  # in the sample: a few milliseconds, and many waves of blocks
 def fewest_keys(form: Attention[View], like: torch.Tensor) -> int:
     """What whole tiles save grows with the keys. The second call and the merge do not."""
     sizes = _sample(form)
-    whole, aligned, rest, *again = timing.times(_in_turns, like.device, like.dtype, sizes)
-    whole, aligned, keys = whole + again[1], aligned + again[0], sizes[3]
+    rest, *took = timing.times(_in_turns, like.device, like.dtype, sizes)
+    whole, aligned, keys = median(took[::2]), median(took[1::2]), sizes[3]
     saved_by_key = (1 - _CLEAR_GAIN) * whole / keys - aligned / cut_of(keys)
-    return math.ceil(2 * rest / saved_by_key) if saved_by_key > 0 else _NEVER
+    return math.ceil(rest / _COPIES / saved_by_key) if saved_by_key > 0 else _NEVER
 
 
 def _sample(form: Attention[View]) -> tuple[int, ...]:
@@ -40,14 +43,13 @@ def _sample(form: Attention[View]) -> tuple[int, ...]:
 def _in_turns(
     draw: Callable[..., torch.Tensor], sizes: tuple[int, ...]
 ) -> Iterator[Callable[[], Any]]:
-    """There and back, as a card slows down by more than the gain while it warms up."""
+    """In turns, as a card's clock varies by more than the gain."""
     heads, shared, queries, keys, width, values = sizes
     shapes = (queries, heads, width), (keys, shared, width), (keys, shared, values)
     (q, k, v), cut = (draw(1, *shape).transpose(1, 2) for shape in shapes), cut_of(keys)
     whole, aligned = partial(attend, q, k, v), partial(attend, q, k[:, :, :cut], v[:, :, :cut])
-    first, _ = aligned()
-
-    def rest() -> None:  # a sum moves the bytes that the merge does, and needs no compiling
-        first.add_(attend(q, k[:, :, cut:], v[:, :, cut:])[0])
-
-    yield from (whole, aligned, rest, aligned, whole)
+    q, k, v = (x.repeat(_COPIES, 1, 1, 1) for x in (q, k[:, :, cut:], v[:, :, cut:]))
+    first, _ = attend(q, k, v)
+    # A sum moves the bytes that the merge does, and needs no compiling.
+    yield lambda: first.add_(attend(q, k, v)[0])
+    yield from (whole, aligned) * _TURNS
