@@ -67,6 +67,8 @@ def _roomy_stack(request, monkeypatch):
 def _fresh_torch():
     torch.manual_seed(0)
     torch._dynamo.reset()
+    # An export leaves this filled, and it is part of every cache key.
+    torch._inductor.config.aot_inductor.metadata.clear()
     with cpp_kernels.built_together():
         yield
 

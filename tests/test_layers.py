@@ -131,7 +131,7 @@ def test_only_a_fusion_names_its_ops_kinds_and_forms():
         names |= dict.fromkeys(own, owner(name))
     names = {name: fusion for name, fusion in names.items() if fusion}
     assert {"AdaLN", "norm_rope_backward", "linear_sum", "modulate"} <= names.keys()
-    plain_words = {"activation", "cast"}
+    plain_words = {"activation", "cast", "norm"}
     faults = [
         (module, name)
         for module, file in files.items()

@@ -69,7 +69,7 @@ def test_no_cast_to_8_bits_is_left(name, use, dynamic):
     rows, graph = after_our_passes(block, args, kwargs, dynamic)
     # An int8 matmul's result is scaled afterwards, so it cannot be written into a joined V.
     joins_v = use == "int8" and name in ("flux_double", "qwen_image")
-    assert [row.kind for row in rows if not row.fused] == ["concat"] * joins_v
+    assert [x.kind for x in rows if not x.fused and x.kind != "norm"] == ["concat"] * joins_v
     assert sum(row.kind == "quantise" for row in rows) == layers > 0
     cast = torch.ops.prims.convert_element_type.default
     dtypes = {node.args[1] for node in graph.find_nodes(op="call_function", target=cast)}

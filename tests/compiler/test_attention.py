@@ -237,13 +237,15 @@ def test_only_a_clear_gain_counts(monkeypatch, tmp_path, took, pays):
     monkeypatch.setenv("FX_FUSION_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(fusion, "card_of", lambda device: "any")
     monkeypatch.setattr(timing, "_measure", lambda *case: timed.append(case[3]) or took)
-    args = qkv(queries=27280, keys=27280, batch=1, heads=8, shared=4)
+    monkeypatch.setattr(finder, "FEWEST_SCORES", 0)
+    monkeypatch.setattr(fusion.timing, "_SCORES", 2**23)
+    args = qkv(queries=64, keys=27280, batch=1, heads=8, shared=4)
     grouped = partial(attend, enable_gqa=True)
     first = row_of(grouped, *args)
     timing._kept.cache_clear()  # as in another process
     assert first.fused == row_of(grouped, *args).fused == pays
     assert pays or "gains too little" in first.reason
-    assert timed == [(4, 2, 27280, 27280, 64, 64)]
+    assert timed == [(4, 2, 64, 27280, 64, 64)]
 
 
 @pytest.mark.gpu
