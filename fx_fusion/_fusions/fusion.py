@@ -37,6 +37,7 @@ class Phase(enum.IntEnum):
     LAYOUTS = enum.auto()
     MOMENTS = enum.auto()
     WINDOWS = enum.auto()
+    PRODUCTS = enum.auto()
     HEADS = enum.auto()
     ROWS = enum.auto()
     ACTIVATIONS = enum.auto()

@@ -10,7 +10,7 @@ import abc
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,14 +19,11 @@ from fx_fusion._forms import codec
 from fx_fusion._forms.form import Role, map_tensors, tensors_of
 from fx_fusion._library.checks import check_devices, require
 from fx_fusion._library.plan_cache import PlanCache
-from fx_fusion._runtime import refusals
+from fx_fusion._library.submitter import Submitter
 from fx_fusion._runtime.overlap import overlap, overlaps_itself
 from fx_fusion._runtime.program import Launch, Program
 from fx_fusion._runtime.strided import Strided
 from fx_fusion._torch.tensors import empty_on_gpu
-
-if TYPE_CHECKING:
-    from fx_fusion._runtime.driver import Launcher
 
 LIBRARY = torch.library.Library("fx_fusion", "DEF")
 OPS: dict[str, Op] = {}  # those that launch a kernel, by name
@@ -111,7 +108,7 @@ class Family(abc.ABC, Generic[F]):
         return defined
 
 
-class Plan:
+class Plan(Submitter):
     """All that follows from a call's form and layouts, whatever the addresses are."""
 
     def __init__(
@@ -121,7 +118,7 @@ class Plan:
         require(inputs, "inputs", "at least one tensor", "none")
         require(len(names) == len(tensors), "form", f"{len(tensors)} tensor names", names)
         check_devices(names, tensors)
-        self.family, self.device = family, tensors[0].device
+        self.family, self.name, self.device = family, family.name, tensors[0].device
         self.layouts = list(map(Strided.of, tensors, range(len(names)), names, pointers))
         self.form = codec.bind(text, self.layouts)
         require(isinstance(self.form, family.form_type), "form", family.form_type.__name__, text)
@@ -158,34 +155,13 @@ class Plan:
         return [result.allocate(self.device) for result in self.fresh]
 
     def launch(self) -> Launch:
-        program = Program(self.family.name, len(self.layouts) + len(self.fresh))
+        program = Program(self.name, len(self.layouts) + len(self.fresh))
         self.family.add_tasks(program, self.form, self.outputs)
         return program.finish()
 
-    @functools.cached_property
-    def launcher(self) -> Launcher | None:
-        """None if there is nothing to write, or if NVRTC or the driver refuses the kernel."""
-        if not any(all(output.shape) for parts in self.outputs for output in parts):
-            return None
-        launch = self.launch()
-        try:
-            from fx_fusion._runtime.driver import Launcher  # imports CUDA, which a CPU torch lacks
-
-            return Launcher(launch, self.device.index)
-        except Exception as error:  # the bindings raise several unrelated types
-            refusals.report(launch.name, error)
-            return None
-
-    def submit(self, pointers: list[int], *, from_anywhere: bool = False) -> bool:
-        """False if no kernel was launched, and so `compute` is to be called."""
-        if not (launcher := self.launcher):
-            return False
-        try:
-            (launcher.submit_from_anywhere if from_anywhere else launcher.submit)(pointers)
-        except RuntimeError as error:
-            refusals.report(f"fx_fusion_{self.family.name}", error)
-            return False
-        return True
+    @property
+    def is_idle(self) -> bool:
+        return not any(all(output.shape) for parts in self.outputs for output in parts)
 
     def compute(self, tensors: Sequence[Tensor]) -> None:
         """What the kernel does, in plain PyTorch. The fresh results follow the op's own tensors."""

@@ -1,6 +1,6 @@
 """Finds what was worked out for an earlier call with the same layouts. This is the hot path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -17,12 +17,12 @@ P = TypeVar("P")
 class PlanCache(Generic[P]):
     """Reading layouts in Python takes longer than a launch, so C++ compares the recent ones."""
 
-    def __init__(self, make: Callable[[int, list[Tensor], str, list[int]], P]) -> None:
+    def __init__(self, make: Callable[[int, list[Tensor], Any, list[int]], P]) -> None:
         self._make = make
         self._plans: dict[Any, P] = {}
         self._recent: dict[Any, tuple[tuple[Callable[..., bool], P], ...]] = {}
 
-    def get(self, inputs: int, tensors: list[Tensor], form: str, pointers: list[int]) -> P:
+    def get(self, inputs: int, tensors: list[Tensor], form: Hashable, pointers: list[int]) -> P:
         call = (form, inputs, *[pointer & LOW_BITS for pointer in pointers])
         recent = self._recent.get(call, ())
         for matches, plan in recent:

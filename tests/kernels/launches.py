@@ -1,8 +1,12 @@
 """Gets at the launch that a call of an op would make on a GPU."""
 
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fx_fusion._fusions.winograd.op import convolve, winograd
+from fx_fusion._fusions.winograd.steps import Step
 from fx_fusion._library.family import OPS, Op
 
 # Shared by all calls, as the registered ones are, so that a stale plan would show.
@@ -20,6 +24,9 @@ class Launches(TorchDispatchMode):
         self._execute = execute
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is winograd:
+            with mock.patch.object(Step, "start", lambda x, xs, _: self._execute(x.launch(), xs)):
+                return convolve(*args)
         if func not in _OPS:
             return func(*args, **(kwargs or {}))
         inputs, operands, form = args

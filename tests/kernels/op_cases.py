@@ -11,6 +11,7 @@ import cases_forms
 import cases_norm_rope
 import cases_sinks
 import cases_windows
+import cases_winograd
 from launches import launches_of
 from workspace import Workspace
 
@@ -21,6 +22,7 @@ _MODULES = (
     cases_sinks,
     cases_backward,
     cases_windows,
+    cases_winograd,
     cases_blends,
     cases_block_scales,
 )

@@ -15,6 +15,7 @@ from cases_norm_rope import ACROSS, HALVES
 from cases_norm_rope import case as norm_rope
 from cases_sinks import CASES as SINKS
 from cases_windows import CASES as WINDOWS
+from cases_winograd import CASES as WINOGRAD
 from launches import launches_of
 from ninja_build import ninja, one_unit, tool
 from workspace import Workspace
@@ -66,13 +67,15 @@ BACKWARD = {
     "gated": partial(cases_backward.gated, width=3072),
     "sandwich": partial(cases_backward.sandwich, width=3840),
 }
+WINOGRAD_STEPS = "peaks", "filter planes", "pixel planes", "from planes"
 
 
 @pytest.fixture(scope="module")
 def launches():
     space = partial(Workspace, "cpu", checking=False)
     backward = [launches_of(partial(cases_backward.run, x, space()))[1] for x in BACKWARD.values()]
-    return backward + launches_of(lambda: [case(space()) for case in COMMON.values()])
+    common = launches_of(lambda: [case(space()) for case in COMMON.values()])
+    return backward + launches_of(partial(WINOGRAD["many_channels"], space())) + common
 
 
 @pytest.fixture
@@ -85,7 +88,7 @@ def known_archs():
 def assert_fits(log):
     """Reads what `ptxas -v` says of each kernel."""
     reports = dict(re.findall(r"entry function 'kernel_(\d+)'(.*?Used [^\n]*)", log, re.DOTALL))
-    names = [*(f"backward of {name}" for name in BACKWARD), *COMMON]
+    names = [*(f"backward of {name}" for name in BACKWARD), *WINOGRAD_STEPS, *COMMON]
     assert len(reports) == len(names), log
     faults = []
     for index, name in enumerate(names):

@@ -78,7 +78,7 @@ def test_the_kernels_own_results_pass(monkeypatch, capsys, tmp_path):
     for name in ("norm_rope", "adaln"):
         monkeypatch.setattr(ops, name, functools.partial(in_turn, getattr(ops, name)))
     assert _doctor.check_kernels("cpu")
-    assert capsys.readouterr().out.count(": ok") == 18
+    assert capsys.readouterr().out.count(": ok") == 21
 
 
 def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
@@ -86,5 +86,5 @@ def test_a_wrong_result_fails_with_advice(monkeypatch, capsys):
     monkeypatch.setattr(ops, "adaln", lambda x, *a, **k: adaln(x + torch.randn_like(x), *a, **k))
     assert not _doctor.check_kernels("cpu")
     printed = capsys.readouterr().out
-    assert (printed.count(": ok"), printed.count("FAILED")) == (15, 3)
+    assert (printed.count(": ok"), printed.count("FAILED")) == (18, 3)
     assert "report this output" in printed

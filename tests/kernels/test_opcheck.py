@@ -94,6 +94,10 @@ def group_moments(new):
     return codec.arguments(Moments(Pixels(new(2, 1, 4, 5, 16)), groups=4, runs=3))
 
 
+def winograd(new):
+    return new(2, 4, 5, 7, 16).movedim(-1, 1), new(8, 16, 3, 3, 3), [0, 1, 1], 0
+
+
 def attention_parts(new):
     return *(new(2, tokens, 4, 64).transpose(1, 2) for tokens in (9, 140, 140)), None, 130
 
@@ -139,6 +143,7 @@ SAMPLES = {
     "sum_runs": sum_runs,
     "conv_window": conv_window,
     "group_moments": group_moments,
+    "winograd": winograd,
     "attention_parts": attention_parts,
     "attention_merge": attention_merge,
     "attention_merge_": attention_merge,

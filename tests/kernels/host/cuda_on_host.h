@@ -32,6 +32,8 @@ extern "C" float sqrtf(float) noexcept;
 extern "C" float tanhf(float) noexcept;
 extern "C" float fmaf(float, float, float) noexcept;
 extern "C" float fabsf(float) noexcept;
+extern "C" float fmaxf(float, float) noexcept;
+extern "C" float ldexpf(float, int) noexcept;
 extern "C" float rintf(float) noexcept;
 extern "C" float expf(float) noexcept;
 extern "C" float exp2f(float) noexcept;

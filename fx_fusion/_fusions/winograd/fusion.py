@@ -1,0 +1,75 @@
+"""A wide convolution goes by Winograd's F(2×2, 3×3), where timing shows that it pays."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fx_fusion._fusions import timing
+from fx_fusion._fusions.builder import Builder
+from fx_fusion._fusions.fusion import Context, Phase, register
+from fx_fusion._fusions.kernel import KernelFusion
+from fx_fusion._fusions.timing import Untimed, card_of
+from fx_fusion._fusions.winograd.op import as_clips, direct, winograd
+from fx_fusion._torch.graphs import example_size
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.sizes import Size
+from fx_fusion.patterns.sites.site import Site
+from fx_fusion.patterns.winograd.finder import Wide, find_wide
+
+_Site = Site[Wide]
+_CLEAR_GAIN = 0.95
+_MOST_ROOM = 2**29  # larger slabs are no faster
+_TURNS = 2
+
+
+@register(Phase.PRODUCTS, "conv_winograd")
+class WinogradFusion(KernelFusion[Wide]):
+    find = staticmethod(find_wide)
+
+    def row_width(self, form: Wide) -> int:
+        return max(form.weight.shape[:2])
+
+    def widths(self, site: _Site) -> Iterable[Size]:
+        return ()
+
+    def example(self, draw: Callable[..., Tensor]) -> Tensor:
+        # Small whole numbers, whose products and sums are exact either way.
+        x, weight = (draw(2, 64, 3, n, n).sign().bfloat16() for n in (5, 3))
+        return winograd(x, weight, [1, 1, 1], 0)
+
+    def why_slower(self, site: _Site, context: Context) -> str | None:
+        form, result = site.form, nodes.value(site.replaced[0])
+        shapes = form.x.shape, form.weight.shape, nodes.shape(site.replaced[0])
+        x, taps, out = (tuple(map(example_size, each)) for each in shapes)
+        if all(out) and as_clips(out, taps).lines_in(_room(form), out[-1]) < 1:
+            return "its planes would take more memory than Inductor needs"
+        if not card_of(result.device):
+            return "only timing on a GPU shows whether fewer products are faster"
+        try:
+            case = (x, taps), form.padding, _room(form)
+            took = timing.times(_in_turns, result.device, result.dtype, *case)
+        except Untimed as untimed:
+            return str(untimed)
+        pays = sum(took[1::2]) < _CLEAR_GAIN * sum(took[::2])
+        return None if pays else "on this card Winograd's form was timed, and gains too little"
+
+    def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
+        form = sites[0].form
+        x, weight = build.tensor(form.x), build.channels_last(build.tensor(form.weight))
+        return [build.call(winograd, x, weight, form.padding, _room(form))]
+
+
+def _room(form: Wide) -> int:
+    return min(form.room, _MOST_ROOM)
+
+
+def _in_turns(
+    draw: Callable[..., Tensor], shapes: Any, padding: tuple[int, ...], room: int
+) -> Iterator[Callable[[], Any]]:
+    x, weight = (draw(count, *area, channels).movedim(-1, 1) for count, channels, *area in shapes)
+    both = partial(direct, x, weight, padding), partial(winograd, x, weight, padding, room)
+    yield from both * _TURNS

@@ -1,0 +1,1 @@
+"""Wide convolutions with fewer products."""

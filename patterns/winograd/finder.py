@@ -1,0 +1,72 @@
+"""The convolutions with so many channels that fewer products can pay for more traffic.
+
+Only one that reads a window is taken. Its input has been rounded there, beside which the roundings
+in fp16 count for little.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from fx_fusion._forms.form import Form
+from fx_fusion._torch.graphs import Stage, argument, example_size
+from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.convolutions.convolution import Convolution
+from fx_fusion.patterns.graph import nodes
+from fx_fusion.patterns.graph.nodes import aten
+from fx_fusion.patterns.sites.scan import Scan
+from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject
+
+# In a plane's matmul, for each value that it reads or writes. No card gains below that.
+FEWEST_PRODUCTS = 256
+
+
+@dataclass(frozen=True)
+class Wide(Form, stored=False):
+    """`room` is how many more bytes Inductor holds at its largest convolution than we do here."""
+
+    x: View
+    weight: View
+    padding: tuple[int, ...]
+    room: int
+
+
+def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
+    layers = scan.graph.find_nodes(op="call_function", target=aten.convolution.default)
+    wide = list(filter(_is_wide, layers)) if scan.stage is Stage.INFERENCE else []
+    # In three dimensions, cuDNN holds a transposed copy of either tensor for Inductor.
+    peak = max((_bytes(x) * (nodes.value(x).dim() - 3) for x in layers if wide), default=0)
+    for layer in wide:
+        old = Convolution.of(layer)
+        form = Wide(old.x, old.weight, old.padding, peak - _bytes(layer))
+        site = Site(form, (Output(layer, 0, is_copied=True),), (Subject.of("conv_winograd", layer),))
+        yield site.unless(_why_not(old, nodes.dtype(layer)))
+
+
+def _is_wide(layer: Node) -> bool:
+    x, taps = argument(layer, "input"), nodes.shape(argument(layer, "weight"))
+    while nodes.is_view(x):
+        x = x.all_input_nodes[0]
+    if not any(nodes.namespace(each) == "fx_fusion" for each in x.all_input_nodes[:1]):
+        return False
+    if taps[2:][-2:] != (3, 3) or not all(isinstance(size, int) for size in taps):
+        return False
+    filters, channels = taps[:2]
+    products = math.prod(taps[:-2]) / (filters + channels)
+    return argument(layer, "groups") == 1 and products >= FEWEST_PRODUCTS
+
+
+def _why_not(old: Convolution, dtype: torch.dtype) -> str | None:
+    if dtype != torch.bfloat16:
+        return f"it is in {dtype}, and products in float16 would be less accurate"
+    if old.transposed or {*old.stride, *old.dilation} != {1}:
+        return "it is transposed, strided or dilated"
+    return old.bias and "it still has its bias, which conv_layout takes out"
+
+
+def _bytes(layer: Node) -> int:
+    values = nodes.numel(layer) + nodes.numel(argument(layer, "input"))
+    return example_size(values) * nodes.dtype(layer).itemsize

@@ -1,0 +1,104 @@
+"""Whole convolutions by Winograd: sizes, slabs, layouts, and the range of fp16."""
+
+import torch
+from float64_formulas import Exact
+
+from fx_fusion._fusions.winograd.op import direct, winograd
+
+ALL_AT_ONCE = 2**30
+# Three roundings to fp16 err by 2**-10.7 of the terms' root mean square. This is six times that.
+SLACK = 2**-8
+
+
+def exactly(x, weight, padding):
+    """The transforms pair each tap with each pixel that the filter covers."""
+    x, weight = x.double().cpu(), weight.double().cpu()
+    spread = weight.square().mean((-2, -1), keepdim=True).expand_as(weight)
+    terms = direct(x.square(), spread, padding).sqrt()
+    return Exact(direct(x, weight, padding), SLACK * terms)
+
+
+def case(shape, filters, padding, *, depth=(), room=ALL_AT_ONCE, layout="dense", change=None):
+    def run(space):
+        shapes = shape, (filters, *depth, 3, 3, shape[-1])
+        x, weight = (space.random(each, torch.bfloat16, layout) for each in shapes)
+        if change:
+            change(x, weight)
+        x, weight = x.movedim(-1, 1), weight.movedim(-1, 1)
+        space.remember()
+        got = winograd(x, weight, padding, room)
+        space.assert_untouched()
+        want = exactly(x, weight, padding)
+        # The difference of two infinities may stand for one.
+        is_finite = want.value.isfinite()
+        want = Exact(want.value.where(is_finite, torch.nan), want.slack)
+        space.assert_result(got.where(got.isfinite(), torch.nan), want, torch.bfloat16)
+
+    return run
+
+
+def scaled(gain, weights):
+    """Each is a number, or one for each channel."""
+
+    def change(x, weight):
+        x.mul_(torch.as_tensor(gain, device=x.device))
+        weight.mul_(torch.as_tensor(weights, device=x.device))
+
+    return change
+
+
+def filters_of_all_sizes(x, weight):
+    weight.mul_(torch.logspace(-30, 30, len(weight), device=x.device).view(-1, 1, 1, 1, 1))
+
+
+def all_at_the_bound(x, weight):
+    """Each product in the plane of the sums is as large as its scales allow."""
+    x.fill_(2 - 2**-7)
+    weight.fill_(2 - 2**-7)
+
+
+def with_nothing(x, weight):
+    x[..., 3], weight[..., 3], weight[5], x[1] = 0, 1e30, 0, 0
+
+
+def with_specials(x, weight):
+    x[0, 0, 0, 0, 1], x[0, 3, 2, 3, 2], x[1, 1, 3, 5, 7] = torch.nan, torch.inf, -torch.inf
+
+
+def one_hot_pixel(x, weight):
+    x[:, 1, 2, 2, 3] = 1e5
+
+
+def clip(change):
+    return case((2, 4, 5, 6, 16), 16, [0, 1, 1], depth=[3], change=change)
+
+
+POWERS = torch.logspace(-6, 4, 16)
+CASES = {
+    "pictures": case((3, 6, 8, 16), 16, [1, 1]),
+    "odd_sizes_in_slabs": case((1, 5, 9, 7, 16), 16, [0, 1, 1], depth=[3], room=0),
+    "no_padding": case((2, 7, 5, 16), 16, [0, 0], room=0),
+    "wide_padding": case((1, 2, 3, 4, 16), 16, [2, 5, 2], depth=[3], room=0),
+    "one_pixel": case((1, 3, 1, 1, 16), 16, [0, 1, 1], depth=[3]),
+    "a_long_clip": case((1, 10, 5, 3, 16), 16, [0, 1, 1], depth=[3], room=60_000),
+    "two_taps_in_time": case((2, 8, 3, 3, 12), 5, [1, 1, 0], depth=[2], layout="odd_rows"),
+    "channels_apart": case((1, 4, 5, 6), 8, [1, 1], layout="transposed"),
+    "many_channels": case((1, 3, 2, 3, 2056), 264, [0, 1, 1], depth=[3], layout="ringed"),
+    **{
+        f"gain_{gain:.0e}_weights_{weights:.0e}": clip(scaled(gain, weights))
+        for gain, weights in [(1e-6, 1e-6), (1e-6, 1e4), (1e4, 1e4), (5e37, 1e-30), (1e-36, 1e36)]
+    },
+    "near_the_largest": clip(scaled(1e18, 3e18)),
+    "one_loud_channel": clip(scaled([1000.0] + [1.0] * 15, 1)),
+    "gains_that_the_weights_undo": clip(scaled(POWERS, 1 / POWERS)),
+    **{
+        change.__name__: clip(change)
+        for change in (
+            filters_of_all_sizes,
+            all_at_the_bound,
+            with_nothing,
+            with_specials,
+            one_hot_pixel,
+        )
+    },
+}
