@@ -53,6 +53,7 @@ struct Columns {
 template <class Tile, class Sink, class... Pieces>
 struct Activation {
   static __device__ __forceinline__ void run(const i64* words, u32 block) {
+    block = gridDim.x - 1 - block;  // the rows that were written last are still in L2
     const Tile tile(words, block);
     Tile::take_turn();
     finish(tile, typename Pieces::template Part<Tile, typename Sink::Type>(words, block)...);

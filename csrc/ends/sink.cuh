@@ -73,16 +73,18 @@ struct Codes {
     };
     if constexpr (!kByColumn && (!kMultiply || Cast::kSlowForNan)) {
       Factor factors[K];
-      bool is_quick = true;
+      bool divides = true;
+      float zero = 0.f;  // unless a product is not finite
 #pragma unroll
       for (int k = 0; k < K; ++k) {
         factors[k] = Factor::of(plain[k]);
-        is_quick &= kMultiply ? peaks[k] * plain[k] * 0.f == 0.f : factors[k].divides_up_to(peaks[k]);
+        divides &= factors[k].divides_up_to(peaks[k]);
+        zero = fmaf(peaks[k] * plain[k], 0.f, zero);
       }
       const auto quickly = [&](float x, int chunk, float) {
         return kMultiply ? x * plain[chunk % K] : factors[chunk % K].divide(x);
       };
-      if (is_quick) return (store_part<false>(row, parts, quickly), ...);
+      if (kMultiply ? zero == 0.f : divides) return (store_part<false>(row, parts, quickly), ...);
     }
     (store_part<true>(row, parts, exactly), ...);
   }
@@ -128,8 +130,10 @@ struct Sink {
 
   template <class Tile, class Part>
   static __device__ __forceinline__ void keep(const Tile& tile, const Part& part) {
+    // With scales alone, a second pass quantises the values, and finds the last of them in L2.
+    constexpr Role kRole = kPresent<Codes> ? Tile::kAccess : Role::activation;
     part.for_each([&](int chunk, int column) {
-      Out::template store<Tile::kVector, Tile::kAccess>(tile.row(0), column, part.at[chunk]);
+      Out::template store<Tile::kVector, kRole>(tile.row(0), column, part.at[chunk]);
     });
   }
 

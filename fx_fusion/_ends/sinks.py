@@ -19,6 +19,7 @@ from fx_fusion._forms.sink import (
     TILE_ROWS,
     TILE_SCALES,
     Codes,
+    Operation,
     Sink,
     Stored,
     outputs_of,
@@ -145,7 +146,8 @@ def spell(
                 )
             else:
                 out = template("InRows", program.scalars(tensor, varies=True))
-            parts.append(template("Scale", out, steps_type(scale.steps)))
+            is_rounded = scale.steps[-1:] == (Operation("round", scale.dtype),)  # as the store does
+            parts.append(template("Scale", out, steps_type(scale.steps[: -1 if is_rounded else None])))
         types.append(template("Sink", TYPES[dtype], kept, sink.group or 0, *parts))
     return types
 

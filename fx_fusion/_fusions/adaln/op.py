@@ -154,7 +154,8 @@ def _work(piece: Rows[Strided], given: list[Sink[Strided]]) -> Work:
     sizes = (1,) * (3 - len(rows)) + tuple(rows)
     group = max((sink.group or 0 for sink in given), default=0)
     vector = vector_for_group(widest_vector(piece.x.dtype.itemsize, width), group)
-    counts = _CHUNKS_FOR_CODES if given and piece.residual is None else _CHUNKS
+    has_codes = any(sink.codes for sink in given)
+    counts = _CHUNKS_FOR_CODES if has_codes and piece.residual is None else _CHUNKS
     choices = [Work(sizes, width, vector, n, 1, streams=True, group=group) for n in counts]
     fitting = [work for work in choices if work.wanted_lanes <= _MOST_LANES]
     return min(fitting, key=lambda work: tile([work])[0].idle_slots, default=choices[2])
