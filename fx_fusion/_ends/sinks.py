@@ -147,7 +147,9 @@ def spell(
             else:
                 out = template("InRows", program.scalars(tensor, varies=True))
             is_rounded = scale.steps[-1:] == (Operation("round", scale.dtype),)  # as the store does
-            parts.append(template("Scale", out, steps_type(scale.steps[: -1 if is_rounded else None])))
+            parts.append(
+                template("Scale", out, steps_type(scale.steps[: -1 if is_rounded else None]))
+            )
         types.append(template("Sink", TYPES[dtype], kept, sink.group or 0, *parts))
     return types
 

@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.views import Recipe, View
-from fx_fusion.patterns.convolutions.layers import convolutions
 from fx_fusion.patterns.convolutions.convolution import Convolution, before_casts
+from fx_fusion.patterns.convolutions.layers import convolutions
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.sizes import Size, as_size, at_most

@@ -6,9 +6,9 @@ from dataclasses import replace
 from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.unproved import trying
 from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.convolutions.convolution import Convolution, before_casts
 from fx_fusion.patterns.convolutions.layers import GATHERS, convolutions
 from fx_fusion.patterns.convolutions.positions import Spread, spreads_of
-from fx_fusion.patterns.convolutions.convolution import Convolution, before_casts
 from fx_fusion.patterns.graph.nodes import op
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Site

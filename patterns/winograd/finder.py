@@ -42,7 +42,9 @@ def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
     for layer in wide:
         old = Convolution.of(layer)
         form = Wide(old.x, old.weight, old.padding, peak - _bytes(layer))
-        site = Site(form, (Output(layer, 0, is_copied=True),), (Subject.of("conv_winograd", layer),))
+        site = Site(
+            form, (Output(layer, 0, is_copied=True),), (Subject.of("conv_winograd", layer),)
+        )
         yield site.unless(_why_not(old, nodes.dtype(layer)))
 
 

@@ -12,8 +12,8 @@ from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.filters.timing import times
 from fx_fusion._fusions.fusion import Context, Fusion, Phase, register
 from fx_fusion._fusions.timing import Untimed, card_of
-from fx_fusion.patterns.convolutions.layers import convolutions, filter_symbols
 from fx_fusion.patterns.convolutions.convolution import Convolution
+from fx_fusion.patterns.convolutions.layers import convolutions, filter_symbols
 from fx_fusion.patterns.filters.padding import filled_up, find_idle_taps, find_padding
 from fx_fusion.patterns.filters.upsample import find_upsamples
 from fx_fusion.patterns.graph import nodes

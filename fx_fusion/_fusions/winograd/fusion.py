@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -22,7 +21,7 @@ from fx_fusion.patterns.winograd.finder import Wide, find_wide
 
 _Site = Site[Wide]
 _CLEAR_GAIN = 0.95
-_MOST_ROOM = 2**29  # larger slabs are no faster
+_MOST_ROOM = 2**30  # half of it costs 2% of a decoder's time
 _TURNS = 2
 
 
@@ -50,11 +49,10 @@ class WinogradFusion(KernelFusion[Wide]):
         if not card_of(result.device):
             return "only timing on a GPU shows whether fewer products are faster"
         try:
-            case = (x, taps), form.padding, _room(form)
-            took = timing.times(_in_turns, result.device, result.dtype, *case)
+            before, after = _times(result, (x, taps), form.padding, _room(form))
         except Untimed as untimed:
             return str(untimed)
-        pays = sum(took[1::2]) < _CLEAR_GAIN * sum(took[::2])
+        pays = after < _CLEAR_GAIN * before
         return None if pays else "on this card Winograd's form was timed, and gains too little"
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
@@ -65,6 +63,12 @@ class WinogradFusion(KernelFusion[Wide]):
 
 def _room(form: Wide) -> int:
     return min(form.room, _MOST_ROOM)
+
+
+def _times(like: Tensor, *case: Any) -> tuple[float, float]:
+    """Of the direct convolution, and of ours."""
+    took = timing.times(_in_turns, like.device, like.dtype, *case)
+    return sum(took[::2]), sum(took[1::2])
 
 
 def _in_turns(

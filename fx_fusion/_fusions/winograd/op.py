@@ -21,13 +21,13 @@ from fx_fusion._library.matmuls import define
 
 _PLANES = 16
 _BYTES = _PLANES * torch.float16.itemsize  # of one channel of a patch
-_RUNS = 4  # of a line, so that the search for peaks fills the card
+_RUN = 64  # the pixels that one thread takes the peaks of
 _MOST_MATMULS = 6  # for a slab. With more frames, each would be too small
 
 
 @dataclass(frozen=True)
 class Slabs:
-    """The planes are `[16, patches, frames, channels]`, so the taps in time are one row of a matmul.
+    """The planes are `[16, patches, frames, channels]`, so the taps in time are a matmul's row.
 
     Rows cannot overlap, so one matmul gives every `period`th frame. The rows of a long clip run
     on from one patch into the next, which gives a few frames that nothing reads.
@@ -81,9 +81,7 @@ def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], room: int) -> Te
 def _convolve_clip(
     x: Tensor, weight: Tensor, out: Tensor, zeros: Sequence[int], slabs: Slabs, room: int
 ) -> None:
-    runs = x.new_empty(*x.shape[:2], _RUNS, slabs.channels)
-    steps.run(steps.peaks, [x, runs])
-    peaks = runs.view(-1, slabs.channels).amax(0)
+    peaks = _peaks(x)
     filters = x.new_empty(_PLANES, slabs.filters, slabs.depth, slabs.channels, dtype=torch.float16)
     exponents = x.new_empty(slabs.filters, dtype=torch.float32)
     steps.run(steps.filter_planes, [weight, peaks, filters, exponents])
@@ -107,10 +105,18 @@ def _convolve_clip(
         slab(read, out[:, start : start + height], max(-top, 0))
 
 
+def _peaks(x: Tensor) -> Tensor:
+    """The largest finite magnitude of each channel."""
+    *lines, places, channels = x.shape
+    runs = x.new_empty(*lines, math.ceil(places / _RUN), channels)
+    steps.run(steps.peaks, [x, runs])
+    return runs.flatten() if runs.numel() == channels else _peaks(runs.view(1, 1, -1, channels))
+
+
 def _planes(
     like: Tensor, patches: tuple[int, int], period: int, channels: int, slabs: Slabs
 ) -> tuple[Tensor, Tensor]:
-    """New planes as `[16, frames, lines, places, channels]`, and as `[16, rows, period, channels]`."""
+    """New ones, as `[16, frames, lines, places, channels]` and `[16, rows, period, channels]`."""
     size = _PLANES * math.prod(patches) * slabs.rows * period * channels
     planes = like.new_empty(size + slabs.depth * channels)[:size]  # the last row runs on
     by_frame = planes.view(_PLANES, *patches, -1, channels).movedim(3, 1)
@@ -119,7 +125,9 @@ def _planes(
 
 def _rows(planes: Tensor, first: int, frames: int) -> Tensor:
     *rows, _, channels = planes.shape
-    return planes.as_strided((*rows, frames * channels), (*planes.stride()[:2], 1), first * channels)
+    return planes.as_strided(
+        (*rows, frames * channels), (*planes.stride()[:2], 1), first * channels
+    )
 
 
 def direct(x: Tensor, weight: Tensor, padding: Sequence[int]) -> Tensor:

@@ -10,12 +10,12 @@ from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._library.submitter import Submitter
 from fx_fusion._runtime.program import Launch, Program, template
 from fx_fusion._runtime.strided import Strided
-from fx_fusion._runtime.tiling import Tiling, Work, tile, widest_vector
+from fx_fusion._runtime.tiling import Tiling, Work, tile
 
 Spell = Callable[..., None]  # takes a program, the layouts of the tensors, and any numbers
 
 _MOST_LANES = 256  # more threads on a row would leave each too few registers
-VECTOR = 8
+_VECTOR = 4  # channels of a thread, which holds them for a whole patch
 
 
 class Refused(Exception):
@@ -82,5 +82,5 @@ def _for_each_vector(program: Program, like: Strided, body: str) -> None:
 
 
 def _tiling(rows: tuple[int, ...], channels: int) -> Tiling:
-    vector = math.gcd(VECTOR, widest_vector(2, channels))
+    vector = math.gcd(_VECTOR, channels)
     return tile([Work(rows, channels, vector, math.ceil(channels / vector / _MOST_LANES), 1)])[0]

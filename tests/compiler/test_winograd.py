@@ -1,0 +1,176 @@
+"""Which convolutions go by Winograd, and how accurate they are then."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICES, everywhere, ops_called, relative_error, run_compiled
+from torch import nn
+
+import fx_fusion
+from fx_fusion._fusions.winograd import fusion, op, steps
+
+WIDE = 192  # in three dimensions
+
+
+class Layer(nn.Module):
+    """A norm and a convolution, behind one that gives the norm channels-last pixels."""
+
+    def __init__(self, channels=WIDE, dims=3, **options):
+        super().__init__()
+        conv = nn.Conv2d if dims == 2 else nn.Conv3d
+        self.first = conv(8, channels, 1, bias=False)
+        self.gain = nn.Parameter(torch.ones(channels, *[1] * dims))
+        self.wide = conv(channels, channels, **{"kernel_size": 3, "padding": 1} | options)
+
+    def forward(self, x):
+        return self.wide(F.silu(F.normalize(self.first(x), dim=1) * self.gain))
+
+
+class Decoder(nn.Module):
+    """In two dimensions, the room for the planes comes from a larger layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.last = Layer(512, dims=2), nn.Conv2d(512, 8, 1)
+
+    def forward(self, x):
+        return self.last(F.pad(self.layer(x), (0, 100, 0, 100), value=1.0))
+
+
+@pytest.fixture
+def pays(monkeypatch):
+    """These layers are too small for a card to gain by it, or to leave room for the filters."""
+    monkeypatch.setattr(fusion, "card_of", lambda device: "any")
+    monkeypatch.setattr(fusion, "_times", lambda *_: [2.0, 1.0])
+    monkeypatch.setattr(fusion, "_room", lambda form: 2**24)
+
+
+def clip(device="cpu", dtype=torch.bfloat16, shape=(1, 8, 3, 9, 10)):
+    return torch.randn(shape, device=device, dtype=dtype)
+
+
+def reasons(net, x):
+    with torch.no_grad():
+        rows = fx_fusion.explain(net.to(x.dtype), x).sites
+    return [row.reason for row in rows if row.kind == "conv_winograd"]
+
+
+@pytest.mark.usefixtures("pays")
+@pytest.mark.parametrize(
+    ("options", "dtype", "reason"),
+    [
+        ({}, torch.float16, "float16"),
+        ({}, torch.float32, "float32"),
+        ({"stride": (2, 1, 1)}, torch.bfloat16, "strided"),
+        ({"dilation": (1, 2, 1)}, torch.bfloat16, "dilated"),
+    ],
+)
+def test_what_is_declined(options, dtype, reason):
+    (given,) = reasons(Layer(**options), clip(dtype=dtype))
+    assert reason in given
+
+
+@pytest.mark.usefixtures("pays")
+@pytest.mark.parametrize("options", [{"channels": 128}, {"kernel_size": (3, 5, 3)}, {"groups": 2}])
+def test_what_is_no_site(options):
+    assert reasons(Layer(**options), clip()) == []
+
+
+def test_it_takes_no_more_memory_than_inductor():
+    picture = clip(shape=(1, 8, 9, 10))
+    assert "more memory" in reasons(Layer(512, dims=2), picture)[0]
+    assert "only timing" in reasons(Decoder(), picture)[0]
+
+
+@pytest.mark.usefixtures("pays")
+def test_timing_and_the_flag_decide(monkeypatch):
+    assert reasons(Layer(), clip()) == [None]
+    with fx_fusion.config.patch(conv_winograd=False):
+        assert reasons(Layer(), clip()) == ["fx_fusion.config.conv_winograd is off"]
+    monkeypatch.setattr(fusion, "_times", lambda *_: [1.0, 0.99])
+    assert "gains too little" in reasons(Layer(), clip())[0]
+
+
+@pytest.mark.usefixtures("pays")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_new_resolution_compiles_nothing(device):
+    net = Layer().to(device, torch.bfloat16)
+    compiled = torch.compile(net, backend="fx_fusion", dynamic=True)
+    for at, area in enumerate([(3, 9, 10), (8, 5, 7), (2, 33, 3)]):
+        x = clip(device, shape=(2, 8, *area))
+        with everywhere(), torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=at > 0):
+            got, want = compiled(x), net(x)
+            assert ops_called(compiled, x) == ["conv_window", "winograd"]
+        assert got.stride() == want.stride()
+        assert relative_error(got, want) < 1e-2
+
+
+LOUD, POWERS = torch.tensor([1000.0] + [1.0] * (WIDE - 1)), torch.logspace(-6, 4, WIDE)
+SIZES = [1e-6, 1.0, 1e4]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("pays")
+def test_the_error_is_inductors_for_any_range():
+    net, x = Layer(bias=False).to("cuda", torch.bfloat16), clip("cuda", shape=(2, 8, 4, 31, 33))
+    weight = net.wide.weight.detach().clone()
+    ours, stock = torch.compile(net, backend="fx_fusion"), torch.compile(net)
+    pairs = [(gain, weights) for gain in SIZES for weights in SIZES]
+    for gain, weights in [*pairs, (LOUD, 1), (1, LOUD), (LOUD, 1 / LOUD), (POWERS, 1 / POWERS)]:
+        with torch.no_grad():
+            net.gain.copy_(torch.as_tensor(gain).view(-1, 1, 1, 1))
+            net.wide.weight.copy_(weight * torch.as_tensor(weights).view(-1, 1, 1, 1).cuda())
+            exact = copy.deepcopy(net).double()(x.double())
+            assert "winograd" in ops_called(ours, x)
+            assert relative_error(ours(x), exact) <= 1.1 * relative_error(stock(x), exact)
+
+
+@pytest.mark.gpu
+def test_the_real_timing_and_cuda_graphs():
+    net = Layer(1024, padding=(0, 1, 1)).to("cuda", torch.bfloat16)
+    x = clip("cuda", shape=(1, 8, 6, 88, 160))
+    compiled = run_compiled(net, x)
+    assert compiled.ops == ["conv_window", "winograd"]
+    replayed = torch.compile(net, backend="fx_fusion", mode="reduce-overhead")
+    with torch.no_grad():
+        assert all(torch.equal(replayed(x), compiled.output) for _ in range(4))
+        assert relative_error(compiled.output, net(x)) < 1e-2
+
+
+@pytest.mark.gpu
+def test_slabs_keep_to_their_room():
+    x, weight = (clip("cuda", shape=each) for each in [(1, 256, 6, 90, 100), (256, 256, 3, 3, 3)])
+    op.winograd(x, weight, [0, 1, 1], room := 2**24)  # cuBLAS keeps its workspace
+    torch.cuda.reset_peak_memory_stats()
+    result = op.winograd(x, weight, [0, 1, 1], room)
+    more = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert room / 2 < more <= room + 2**21 < result.nbytes * 4  # the allocator rounds up
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("obstacle", ["fp16 accumulation", "a refused kernel"])
+def test_the_direct_convolution_stands_in(obstacle, monkeypatch):
+    x, weight = (clip("cuda", shape=each) for each in [(2, 64, 9, 10), (64, 64, 3, 3)])
+    want = op.direct(x, weight, [1, 1])
+    assert not torch.equal(op.winograd(x, weight, [1, 1], 0), want)
+    if obstacle == "a refused kernel":
+        monkeypatch.setattr(steps.Step, "submit", lambda *_, **__: False)
+    else:
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert torch.equal(op.winograd(x, weight, [1, 1], 0), want)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "padding", "message"),
+    [
+        ([(8, 5, 5), (8, 8, 3)], [1], "x: expected 4 or 5 dimensions"),
+        ([(1, 8, 5, 5), (8, 4, 3, 3)], [1, 1], "weight: expected filters of 3×3"),
+        ([(1, 8, 5, 5), (8, 8, 3, 3)], [1, -1], "padding: expected 2 counts"),
+        ([(1, 8, 2, 5), (8, 8, 3, 3)], [0, 0], "x: expected pixels that fill a filter"),
+    ],
+)
+def test_bad_input(shapes, padding, message):
+    with pytest.raises(ValueError, match=message):
+        op.winograd(*(clip(shape=each) for each in shapes), padding, 0)
