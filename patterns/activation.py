@@ -23,8 +23,9 @@ from fx_fusion.patterns.algebra.trails import Step, follow, same_values
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up, trying
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.ends.drain import Drain
-from fx_fusion.patterns.ends.drains import WIDEST_ROW, are_taken, find_drains
+from fx_fusion.patterns.ends.drains import are_taken, find_drains
 from fx_fusion.patterns.ends.functions import function_at
+from fx_fusion.patterns.ends.read_scales import WIDEST_ROW
 from fx_fusion.patterns.ends.roundings import dtype_in_eager
 from fx_fusion.patterns.ends.sources import source_at
 from fx_fusion.patterns.graph import nodes

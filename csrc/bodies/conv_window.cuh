@@ -6,6 +6,7 @@
 
 #include "bodies/norm.cuh"
 #include "ends/chain.cuh"
+#include "ends/functions.cuh"
 
 namespace fx_fusion {
 
@@ -82,7 +83,7 @@ struct Computed {
       After::apply(tile.values[0][chunk], tile.origin, tile.column(chunk));
     });
     tile.for_each_value([](float& x, int, int, int) {
-      x = Pixel::Type::kBytes == 2 ? Function::quick(x) : Function::precise(x);
+      x = activated<Function, typename Pixel::Type>(x);
     });
     if (!inside) return;
     tile.for_each([&](int, int chunk) {

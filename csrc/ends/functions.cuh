@@ -73,4 +73,10 @@ struct Gelu {
   }
 };
 
+// As exactly as a result of type T needs it.
+template <class Function, class T>
+__device__ __forceinline__ float activated(float x) {
+  return T::kBytes == 2 ? Function::quick(x) : Function::precise(x);
+}
+
 }  // namespace fx_fusion

@@ -80,7 +80,7 @@ struct Blended {
   }
 };
 
-// Function(X), as exactly as a result of type T needs it.
+// Function(X), for a result of type T.
 template <class Function, class T, class X>
 struct Activated : X {
   template <int N>
@@ -89,7 +89,7 @@ struct Activated : X {
                                                 const Row& row, int column) {
     X::unpack(values, packed, row, column);
 #pragma unroll
-    for (float& x : values) x = T::kBytes == 2 ? Function::quick(x) : Function::precise(x);
+    for (float& x : values) x = activated<Function, T>(x);
   }
 };
 

@@ -1,7 +1,6 @@
 """The operations of a quantiser's scale: their checks, their reference and their C++ types."""
 
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from fx_fusion._forms.sink import SCALE_DTYPES, Earlier, Operation
 from fx_fusion._library import checks
 from fx_fusion._library.checks import require
-from fx_fusion._runtime.program import TYPES, Program, template
+from fx_fusion._runtime.program import TYPES, Program, bits_of, template
 from fx_fusion._runtime.strided import Strided
 
 _E4M3_OVERFLOW = 464  # half way from the largest number to the next, which is NaN
@@ -123,9 +122,7 @@ def speller(program: Program) -> Callable[[Sequence[Operation[Strided]]], str]:
             return template("Earlier", value.count)
         if isinstance(value, Strided):
             return operand(value)
-        number = value if step.on_integers else beside(torch.empty((), device="cpu"), value).item()
-        (bits,) = struct.unpack("I", struct.pack("i" if step.on_integers else "f", number))
-        return template("Scalar", word(bits))
+        return template("Scalar", word(value % 2**32 if step.on_integers else bits_of(value)))
 
     def step_type(step: Operation[Strided]) -> str:
         if isinstance(step.value, torch.dtype):

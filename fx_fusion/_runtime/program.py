@@ -66,6 +66,12 @@ def divisor(number: int) -> tuple[int, int, int]:
     return number, (((1 << shift) - number) << 32) // number + 1, shift
 
 
+def bits_of(value: float) -> int:
+    """As a float32, which is infinite beyond its range."""
+    rounded = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()
+    return struct.unpack("I", struct.pack("f", rounded))[0]
+
+
 def _launch_bounds(tilings: list[Tiling]) -> str:
     threads = tilings[0].threads
     asked = [tiling.work.resident for tiling in tilings if tiling.work.resident is not None]
@@ -104,8 +110,7 @@ class Program:
     def scalar(self, value: float | None) -> str:
         if value is None:
             return ABSENT
-        rounded = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()
-        return template("Scalar", self.words(*struct.unpack("I", struct.pack("f", rounded))))
+        return template("Scalar", self.words(bits_of(value)))
 
     def operand(self, tensor: Strided | None, *, varies: bool | None = None) -> str:
         if tensor is None:

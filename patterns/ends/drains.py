@@ -1,14 +1,14 @@
 """Quantisers as drains: once for all the layers that quantise one tensor alike."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from fx_fusion._forms.form import tensors_of
-from fx_fusion._forms.sink import CODE_DTYPES, SCALE_DTYPES, Operation, Scale
+from fx_fusion._forms.sink import CODE_DTYPES, Operation, Scale
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.trails import Step, in_place
 from fx_fusion.patterns.algebra.unproved import Limit, Unproved, give_up
@@ -17,16 +17,13 @@ from fx_fusion.patterns.ends.drain import Drain, Target
 from fx_fusion.patterns.ends.formulas import whole_peaks
 from fx_fusion.patterns.ends.nibbles import may_pack
 from fx_fusion.patterns.ends.quantisers import Given, Quantiser, quantiser_at, to_a_peak
-from fx_fusion.patterns.ends.scales import Peak, chain
-from fx_fusion.patterns.ends.swizzles import swizzles_of
+from fx_fusion.patterns.ends.read_scales import scales_of, spans_rows
+from fx_fusion.patterns.ends.scales import Peak
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import is_only_read
-from fx_fusion.patterns.graph.sizes import quotient
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Subject, between
-
-WIDEST_ROW = 32768
 
 
 def are_taken(scan: Scan) -> bool:
@@ -60,10 +57,10 @@ def find_drains(graph: Graph) -> list[Drain | Declined]:
             alike[key if is_shared else cast].append(each)
     for group in alike.values():
         first = group[0]
-        if first.peak and _spans_rows(first.peak):
+        if first.peak and spans_rows(first.peak):
             found += _two_passes(group)
         else:
-            drain = _drain(group, first.peak.width if first.peak else None, *_scales(group))
+            drain = _drain(group, first.peak.width if first.peak else None, *scales_of(group))
             found += _behind_its_maxima(drain, found) if isinstance(drain, Drain) else [drain]
     return found
 
@@ -109,16 +106,11 @@ def _maxima_of_rows(
     return Drain(value, None, None, scales, targets, (Subject.of("absmax", value),), inner, core)
 
 
-def _spans_rows(peak: Peak) -> bool:
-    is_whole = not peak.run.terms and peak.width != nodes.shape(peak.source)[-1]
-    return is_whole or not isinstance(peak.width, int) or peak.width > WIDEST_ROW
-
-
 def _two_passes(group: list[Quantiser]) -> list[Drain | Declined]:
     """Each operation on a peak keeps or reverses the order. So the whole's scale is, bit for bit,
     the largest or the least of the scales that its rows would have."""
     first, casts = group[0], [each.cast for each in group]
-    scales, found = _scales(group, with_factors=True)
+    scales, found = scales_of(group, with_factors=True)
     reducers = [_reducer(scale.steps) for scale in scales]
     stored = {target.node for target in found}
     codes = next(
@@ -168,84 +160,6 @@ def _core(inner: Iterable[Node], value: Node) -> frozenset[Node]:
     """The computations on all of the values."""
     computed = (node for node in inner if nodes.is_tensor(node) and op(node) not in nodes.MOVES)
     return frozenset(node for node in computed if nodes.numel(node) == nodes.numel(value))
-
-
-def _scales(
-    group: list[Quantiser], *, with_factors: bool = False
-) -> tuple[tuple[Scale[View], ...], list[Target]]:
-    """What else is computed from the peaks, and read by anything but the quantisers."""
-    scales: list[Scale[View]] = []
-    targets: dict[Node, Target] = {}
-    for each in group:
-        for node, scale, columns in (
-            _read_scales(each, None if with_factors else each.scaled) if each.peak else ()
-        ):
-            if node not in targets:
-                is_shared = scale in scales and is_only_read(node)
-                scales += [] if is_shared else [scale]
-                at = scales.index(scale) if is_shared else len(scales) - 1
-                targets[node] = Target(node, at, columns=columns)
-    return tuple(scales), list(targets.values())
-
-
-def _read_scales(
-    quantiser: Quantiser, scaled: Node | None
-) -> Iterator[tuple[Node, Scale[View], int | None]]:
-    """The operations on the peak that have a reader other than `scaled`."""
-    assert quantiser.peak
-    start = quantiser.peak.element.node
-    found: dict[Node, Scale[View]] = {}
-
-    def scales_among_readers(node: Node) -> Iterator[Node]:
-        for user in nodes.consumers(node, nodes.is_view):
-            if user not in found and (scale := _scale_at(user, quantiser)):
-                found[user] = scale
-                yield user
-
-    if own := _scale_at(start, quantiser):
-        found[start] = own
-    reached = sorted(nodes.ancestors([start], scales_among_readers))
-    way, swizzled = set[Node](), set[Node]()
-
-    def passes(user: Node) -> bool:
-        return (op(user) in nodes.MOVES or user in way) and user not in {*found, *swizzled}
-
-    for node in (each for each in reached if each in found and found[each].dtype in SCALE_DTYPES):
-        for columns in () if node in way else _scales_in_a_row(quantiser):
-            ends, passed = swizzles_of(node, columns)
-            yield from ((end, replace(found[node], swizzled=True), columns) for end in ends)
-            way |= passed
-            swizzled.update(ends)
-        if not {*found, *swizzled, scaled}.issuperset(nodes.consumers(node, passes)):
-            yield node, found[node], None
-
-
-def _scales_in_a_row(quantiser: Quantiser) -> list[int]:
-    """For each width that its values may have as a matrix."""
-    assert quantiser.peak
-    alike = nodes.ancestors(
-        [quantiser.value], lambda x: [u for u in x.users if op(u) in nodes.SAME_VALUES]
-    )
-    widths = {nodes.shape(node)[-1] for node in alike if nodes.shape(node)}
-    counts = (quotient(width, quantiser.peak.width) for width in widths if isinstance(width, int))
-    return sorted(each for each in counts if isinstance(each, int) and each)
-
-
-def _scale_at(node: Node, quantiser: Quantiser) -> Scale[View] | None:
-    """The node as operations on the quantiser's peak, with the runs in their order."""
-    assert quantiser.peak
-    start = quantiser.peak.element.node
-    if not nodes.is_tensor(node) or nodes.numel(node) != nodes.numel(start):
-        return None
-    # Two passes need operations that keep the order, and only a chain's do.
-    follow = chain if _spans_rows(quantiser.peak) else to_a_peak
-    links, peak, _ = follow(whole := Element.whole(node))
-    if not (peak and peak.run == whole.index and links[-1].element.node is start):
-        return None
-    # Another tensor may be computed from the codes.
-    others = set(tensors_of(links[-1].operations)) - set(tensors_of(quantiser.codes.steps))
-    is_early = all(each.node.op == "placeholder" for each in others)
-    return Scale(links[-1].operations, nodes.dtype(node)) if is_early else None
 
 
 def _declined(casts: Iterable[Node], reason: str) -> Declined:

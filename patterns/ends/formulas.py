@@ -20,8 +20,8 @@ from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.moves import RULES, only_moves
 from fx_fusion.patterns.algebra.unproved import Unproved, trying
 from fx_fusion.patterns.algebra.views import View
-from fx_fusion.patterns.ends.literals import literal
-from fx_fusion.patterns.ends.scales import Operations, Peak, operation_at, peak_at, rounded
+from fx_fusion.patterns.ends.literals import literal, rounded
+from fx_fusion.patterns.ends.scales import KINDS, Operations, Peak, operation_at, peak_at
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op, prims
 from fx_fusion.patterns.graph.readers import REDUCTIONS
@@ -36,9 +36,7 @@ _UNARY = {
     aten.round: "nearest", aten.reciprocal: "reciprocal",
 }  # fmt: skip
 _BINARY = {
-    aten.mul: "times", aten.div: "over", aten.add: "plus", aten.sub: "plus",
-    aten.clamp_min: "at_least", aten.maximum: "at_least",
-    aten.clamp_max: "at_most", aten.minimum: "at_most",
+    **KINDS, aten.sub: "plus",
     aten.bitwise_and: "bit_and", aten.bitwise_or: "bit_or", aten.bitwise_xor: "bit_xor",
     aten.bitwise_left_shift: "shift_left", aten.__lshift__: "shift_left",
     aten.bitwise_right_shift: "shift_right", aten.__rshift__: "shift_right",

@@ -17,9 +17,7 @@ def literal(node: Node) -> Any:
         number = argument(node, "fill_value" if op(node) is aten.full else "s")
         if not isinstance(number, int | float) or nodes.value(node).is_complex():
             return None
-        with on_real_tensors():
-            wide = torch.float64 if isinstance(number, float) else torch.int64
-            return torch.tensor(number, dtype=wide, device="cpu").to(nodes.dtype(node)).item()
+        return rounded(number, nodes.dtype(node))
     # Another attribute may be a buffer, which can change.
     if op(node) is aten.lift_fresh_copy and nodes.numel(node) == 1:
         (held,) = node.all_input_nodes
@@ -28,3 +26,9 @@ def literal(node: Node) -> Any:
             with on_real_tensors():
                 return tensor.item() if type(tensor) is torch.Tensor else None
     return None
+
+
+def rounded(number: float, dtype: torch.dtype) -> Any:
+    with on_real_tensors():
+        wide = torch.float64 if isinstance(number, float) else torch.int64
+        return torch.tensor(number, dtype=wide, device="cpu").to(dtype).item()

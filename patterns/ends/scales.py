@@ -14,12 +14,13 @@ from torch.fx import Node
 
 from fx_fusion._forms.form import ACTIVATION_DTYPES
 from fx_fusion._forms.sink import Operation
-from fx_fusion._torch.graphs import argument, on_real_tensors
+from fx_fusion._torch.graphs import argument
 from fx_fusion.patterns.algebra.elements import Element
 from fx_fusion.patterns.algebra.index import Index
 from fx_fusion.patterns.algebra.trails import Step, follow, same_values
 from fx_fusion.patterns.algebra.unproved import Unproved
 from fx_fusion.patterns.algebra.views import View
+from fx_fusion.patterns.ends.literals import literal, rounded
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, op
 from fx_fusion.patterns.graph.sizes import Size
@@ -80,14 +81,8 @@ def constant(value: Any) -> float | None:
     if op(value) is nodes.prims.convert_element_type and constant(value.args[0]) == 0:
         return 0.0  # Inductor folds this cast, but not for every symbolic size
     if op(value) is aten.full and nodes.is_tensor(value):
-        number = argument(value, "fill_value")
-        return rounded(number, nodes.dtype(value)) if type(number) in (int, float) else None
+        return None if (number := literal(value)) is None else float(number)
     return float(value) if type(value) in (int, float) and math.isfinite(value) else None
-
-
-def rounded(number: float, dtype: torch.dtype) -> float:
-    with on_real_tensors():
-        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item())
 
 
 def rounding(dtype: torch.dtype) -> Operations:
@@ -102,13 +97,13 @@ def operation_at(node: Node) -> tuple[Node, Operations] | None:
     arguments: Any = node.args
     if op(node) is aten.reciprocal:
         source, operation = arguments[0], Operation[View]("reciprocal")
-    elif op(node) in _KINDS and len(arguments) == 2:
+    elif op(node) in KINDS and len(arguments) == 2:
         is_swapped = _number(arguments[1], node) is None
         source, other = arguments[::-1] if is_swapped else arguments
         if (number := _number(other, node)) is None:
             return None
         operation = Operation(
-            "under" if is_swapped and op(node) is aten.div else _KINDS[op(node)], number
+            "under" if is_swapped and op(node) is aten.div else KINDS[op(node)], number
         )
         is_from_the_host = not isinstance(other, Node) or not nodes.value(other).is_cuda
         if operation.kind == "over" and on_gpu and is_from_the_host and number:
@@ -153,7 +148,7 @@ def _reciprocal(number: float | View) -> float | View:
     return 1 / number
 
 
-_KINDS: dict[Any, Any] = {
+KINDS: dict[Any, Any] = {
     aten.mul: "times",
     aten.div: "over",
     aten.add: "plus",

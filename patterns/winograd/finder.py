@@ -66,7 +66,7 @@ def _why_not(old: Convolution, dtype: torch.dtype) -> str | None:
         return f"it is in {dtype}, and products in float16 would be less accurate"
     if old.transposed or {*old.stride, *old.dilation} != {1}:
         return "it is transposed, strided or dilated"
-    return old.bias and "it still has its bias, which conv_layout takes out"
+    return "it still has its bias, which conv_layout takes out" if old.bias else None
 
 
 def _bytes(layer: Node) -> int:

@@ -78,6 +78,7 @@ def attention_of_a_block(use):
         torch.no_grad(),
         mock.patch.multiple(attention_finder, FEWEST_KEYS=0, FEWEST_SCORES=0),
         mock.patch.object(SplitFusion, "why_slower", lambda *_: None),
+        mock.patch("fx_fusion._fusions.attention.timing.fewest_keys", lambda *_: 0),
     ):
         (code,) = generate(block, *args, **kwargs)
     return [step.name for step in steps_of(code) if "attention" in step.name]

@@ -14,7 +14,7 @@ from fx_fusion._fusions.fusion import Context, Phase, register
 from fx_fusion._fusions.kernel import FED_BY_ELEMENTWISE, KernelFusion
 from fx_fusion.patterns.activation import find_activations
 from fx_fusion.patterns.algebra.views import View
-from fx_fusion.patterns.ends.drains import WIDEST_ROW
+from fx_fusion.patterns.ends.read_scales import WIDEST_ROW
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten, is_attention, op
 from fx_fusion.patterns.graph.readers import REDUCTIONS

@@ -20,7 +20,7 @@ from fx_fusion._library.checks import MOST_CHANNELS
 from fx_fusion._torch.attention import lower_as_attention
 from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.algebra.views import View, is_dense
-from fx_fusion.patterns.attention.finder import FEWEST_KEYS, TOKENS_FIRST, Attention, find_attention
+from fx_fusion.patterns.attention.finder import TOKENS_FIRST, Attention, find_attention
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.graph.sizes import Size, product
@@ -71,8 +71,7 @@ class SplitFusion(KernelFusion[Attention[View]]):
 
 
 def _fewest_keys(site: _Site) -> int:
-    result = nodes.value(site.replaced[0])
-    return timing.fewest_keys(site.form, result) if card_of(result.device) else FEWEST_KEYS
+    return timing.fewest_keys(site.form, nodes.value(site.replaced[0]))
 
 
 def _has_rows_of_all_heads(x: Node) -> bool:
