@@ -3,6 +3,7 @@
     python tests/fuzz/run.py --programs 3000 --seed 1 --jobs 16 --device cuda --minutes 9
 
 A program is named program_SEED_GRAPH_NUMBER. `--only NAME` runs it again by itself.
+Programs that only fail as one graph are named together, with commas between them.
 """
 
 import argparse
@@ -58,7 +59,7 @@ class Tally:
 
 
 def _show(heading, programs, differences):
-    print(f"\n{heading}: {', '.join(program.name for program in programs)}")
+    print(f"\n{heading}: {','.join(program.name for program in programs)}")
     print(*(f"# {place}: {why}" for place, why in differences.items()), sep="\n")
     print(*(program.source for program in programs), sep="\n")
 
@@ -96,7 +97,7 @@ def fuzz(options):
 
 def _graphs(options):
     if options.only:
-        yield from ([program_named(name)] for name in options.only)
+        yield from (list(map(program_named, names.split(","))) for names in options.only)
         return
     for graph, done in enumerate(range(0, options.programs, options.batch)):
         count = min(options.batch, options.programs - done)
@@ -115,7 +116,7 @@ def _parse(arguments):
     add("--minutes", type=float, default=float("inf"), help="start no graph after this long")
     add("--batch", type=int, default=8, help="programs to compile as one graph")
     add("--training", action="store_true", help="give every program gradients")
-    add("--only", nargs="+", metavar="NAME", help="run just these programs")
+    add("--only", nargs="+", metavar="NAME", help="run just these programs; A,B are one graph")
     add("--shrink", action="store_true", help="drop the statements that a failure does not need")
     add("--show-let-off", action="store_true", help="also print what stock Inductor gets wrong")
     options = parser.parse_args(arguments)
