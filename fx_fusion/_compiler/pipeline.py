@@ -22,6 +22,7 @@ from fx_fusion._compiler.late_reads import copy_into_written_joins, read_before_
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import launches, rewrite
 from fx_fusion._compiler.storage import separate_gradients, separate_results, settle_unknown_strides
+from fx_fusion._compiler.symbolic_sizes import spell_out_offsets
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import FUSIONS, Fusion, Phase
 from fx_fusion._torch import attention, lowering
@@ -128,6 +129,7 @@ def finish(graph: Graph, settings: Settings) -> None:
         lowering.lower_directly(call)
     if ours:
         safety_net.note_rewrite(place_of(ours[0]))
+        spell_out_offsets(graph)
         read_before_writes(graph)
         copy_into_written_joins(graph)
         settle_unknown_strides(graph)

@@ -31,7 +31,7 @@ def save_views_safely(graph: Graph) -> None:
 
 
 def _with_bases(views: set[Node]) -> set[Node]:
-    return set(nodes.ancestors(views, lambda x: x.all_input_nodes[:1] if nodes.is_view(x) else ()))
+    return set(nodes.ancestors(views, nodes.viewed))
 
 
 def _small_inputs(forms: Iterable[Backward]) -> Iterator[Node]:

@@ -21,6 +21,9 @@ R = TypeVar("R")
 # Is given the node, Inductor's own lowering of its op, and its lowered arguments.
 Lowering = Callable[..., Any]
 
+# Before that, `as_strided` counts an input's own offset in its storage twice.
+KNOWS_INPUT_OFFSETS = torch.__version__ >= "2.16"
+
 _DIRECT_DEVICES = ("cuda",)
 _LOWERING = "fx_fusion_lowering"  # in a node's `meta`
 _STORED = "inductor_realize_to_strides"  # there too

@@ -117,6 +117,11 @@ def is_view(node: Node) -> bool:
     return op(node) is aten._unsafe_view or any(each.alias_info is not None for each in returns)
 
 
+def viewed(node: Node) -> list[Node]:
+    """What it is a view of, if anything."""
+    return node.all_input_nodes[:1] if is_view(node) else []
+
+
 def writes(node: Node) -> bool:
     return schema(node) is not None and schema(node).is_mutable
 

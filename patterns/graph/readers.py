@@ -66,12 +66,9 @@ def trusted_layouts(graph: Graph) -> set[Node]:
         is_anew = has_its_own_layout(node) or op(node) is aten.convolution
         return [] if is_anew else node.all_input_nodes
 
-    def views(node: Node) -> list[Node]:
-        return node.all_input_nodes[:1] if nodes.is_view(node) else []
-
     compared = set(_inputs_of(filter(compares_strides, graph.nodes)))
     addressed = set(_inputs_of(node for node in graph.nodes if op(node) in _BY_STORAGE))
-    return {*nodes.ancestors(compared, sources), *nodes.ancestors(addressed, views)}
+    return {*nodes.ancestors(compared, sources), *nodes.ancestors(addressed, nodes.viewed)}
 
 
 def _inputs_of(readers: Iterable[Node]) -> Iterator[Node]:

@@ -193,3 +193,11 @@ def test_a_result_beside_a_site_keeps_strides_that_depend_on_data(device):
     inputs = x, torch.tensor([1, 0, 1, 1, 0, 1], device=device).bool(), *tables(device)
     compiled = check(model, *inputs, fullgraph=True)
     assert compiled.ops and compiled.output[0].is_contiguous()
+
+
+def test_a_custom_op_writes_the_last_of_any_number_of_rows(device):
+    def model(x, scale, shift, rows):
+        double_(rows[-1])
+        return modulate(x, scale, shift)
+
+    assert check(model, *modulation(device), torch.randn(5, 8, device=device), dynamic=True).ops
