@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from fx_fusion.patterns.algebra.index import Axis, Index, flatten, frame
+from fx_fusion.patterns.algebra.unproved import Unproved
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.sizes import product
 
@@ -27,6 +28,8 @@ class Element:
 
     def operand(self, source: Node) -> Element:
         """The element of `source` that broadcasting brings to this one."""
+        if nodes.value(source).is_complex() and not nodes.value(self.node).is_complex():
+            raise Unproved("a real number comes from a complex one")
         own, theirs = nodes.shape(self.node), nodes.shape(source)
         if product(theirs) == 1:
             return Element(source, Index())

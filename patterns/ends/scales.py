@@ -185,7 +185,9 @@ def _extremes(start: Step, depth: int) -> list[tuple[frozenset[int], Peak]] | No
         found = [_extremes(Step(step.element.operand(each), sign), depth - 1) for each in parts]
         return None if None in found else [each for part in found for each in part or ()]
     if op(node) is aten.abs and sign > 0:  # its other sign cannot exceed the other extreme
-        inner = step.element.operand(argument(node, "self"))
+        if not nodes.is_real(source := argument(node, "self")):
+            return None
+        inner = step.element.operand(source)
         either = (_reduction(follow(Step(inner, each)).end) for each in (1, -1))
         return next(filter(None, either), None)
     return _reduction(step)

@@ -181,3 +181,12 @@ def test_a_token_count_is_not_pinned_for_scales_without_a_last_dimension():
     values = [node.meta["val"] for node in result.after.find_nodes(op="placeholder")]
     (x,) = (each for each in values if torch.is_tensor(each) and each.dim())
     assert [size.node.expr.is_number for size in x.shape] == [False, False, True]
+
+
+def test_the_modulus_of_a_complex_number_is_no_peak():
+    def function(x, pairs):
+        modulus = torch.view_as_complex(pairs).abs()
+        return quantised.fp8(x * modulus), (x / modulus[..., :1]).to(torch.float8_e4m3fn)
+
+    args = rows(dtype=torch.float32), torch.randn(BATCH, TOKENS, WIDTH, 2)
+    assert_same_bits(rewritten(function, *args).output, function(*args))
