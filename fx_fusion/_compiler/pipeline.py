@@ -22,7 +22,7 @@ from fx_fusion._compiler.late_reads import copy_into_written_joins, read_before_
 from fx_fusion._compiler.report import Row, place_of, rows_of
 from fx_fusion._compiler.rewrite import launches, rewrite
 from fx_fusion._compiler.storage import separate_gradients, separate_results, settle_unknown_strides
-from fx_fusion._compiler.symbolic_sizes import spell_out_offsets
+from fx_fusion._compiler.symbolic_sizes import join_unknown_sizes, spell_out_offsets
 from fx_fusion._config import Settings
 from fx_fusion._fusions.fusion import FUSIONS, Fusion, Phase
 from fx_fusion._torch import attention, lowering
@@ -133,6 +133,7 @@ def finish(graph: Graph, settings: Settings) -> None:
         read_before_writes(graph)
         copy_into_written_joins(graph)
         settle_unknown_strides(graph)
+        join_unknown_sizes(graph)
         if stage_of(graph) is Stage.BACKWARD:
             separate_gradients(graph, inplace_map())
     attention.give_one_layout(graph)

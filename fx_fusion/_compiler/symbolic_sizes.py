@@ -19,3 +19,10 @@ def spell_out_offsets(graph: Graph) -> None:
         if example_size(as_size(query)) and (start == 0 or lowering.KNOWS_INPUT_OFFSETS):
             build.answer(query)
             graph.erase_node(query)
+
+
+def join_unknown_sizes(graph: Graph) -> None:
+    """Inductor 2.11 asks whether a `cat`'s parts are channels last, and fails if data decides."""
+    for join in graph.find_nodes(op="call_function", target=aten.cat.default):
+        if nodes.is_tensor(join) and not example_size(nodes.numel(join)):
+            lowering.join_any_sizes(join)

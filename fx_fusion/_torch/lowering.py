@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fx_fusion._library.family import OPS
@@ -58,6 +59,21 @@ def keeps_layout(node: Node) -> bool:
 
 def _as_traced(node: Node, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return with_no_gaps(stock(*args, **kwargs), memory_order(node.meta["val"])[::-1])
+
+
+def join_any_sizes(node: Node) -> None:
+    """For a `cat`. It keeps whatever lowering the node has."""
+    lower_with(node, functools.partial(_joined, node.meta.get(_LOWERING, lower_call)))
+
+
+def _joined(lower: Lowering, node: Node, stock: Any, parts: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch._inductor import ir
+
+    try:
+        return lower(node, stock, parts, *args, **kwargs)
+    except GuardOnDataDependentSymNode:  # it asks only while no part is stored
+        first = _boxed(ir.ExternKernel.realize_input(parts[0]))
+        return lower(node, stock, [first, *parts[1:]], *args, **kwargs)
 
 
 def store(node: Node) -> None:
@@ -115,9 +131,7 @@ def lower_twin(
     args = _laid_out(node, args, exactly=torch.Tag.flexible_layout not in twin.tags)
     returned = _call(twin, *args, **kwargs)
     results = tree_leaves([[args[at] for at in written], returned if twin._schema.returns else []])
-    boxes = [
-        x if isinstance(x, ir.TensorBox) else ir.TensorBox(x) for x in results if x is not None
-    ]
+    boxes = [_boxed(x) for x in results if x is not None]
     # If a later write wanted other strides where a size is 1, torch 2.11 would fail to schedule it.
     pairs = zip(boxes, tree_leaves(node.meta["val"]), strict=True)
     return [ir.try_match_insignificant_strides(x, _expressions(fake.stride())) for x, fake in pairs]
@@ -212,6 +226,12 @@ def _laid_out(node: Node, args: Any, *, exactly: bool = False) -> Any:
         tree_map(lay_out, _plain(source), _plain(x))
         for source, x in zip(node.args, args, strict=True)
     )
+
+
+def _boxed(x: Any) -> Any:
+    from torch._inductor import ir
+
+    return x if isinstance(x, ir.TensorBox) else ir.TensorBox(x)
 
 
 def _plain(value: Any) -> Any:

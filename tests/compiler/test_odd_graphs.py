@@ -201,3 +201,12 @@ def test_a_custom_op_writes_the_last_of_any_number_of_rows(device):
         return modulate(x, scale, shift)
 
     assert check(model, *modulation(device), torch.randn(5, 8, device=device), dynamic=True).ops
+
+
+def test_a_join_beside_a_site_is_channels_last_or_not_by_its_data(device):
+    def model(x, keep, cos, sin):
+        q = norm_rope(x[keep], cos[:1], sin[:1]).sin()
+        return torch.cat([q[:, :, 1:], q[:, :, :1]], 2)
+
+    x, keep = torch.randn(4, 1, 2, HEAD, device=device), torch.arange(4, device=device) > 0
+    assert check(model, x, keep, *tables(device), fullgraph=True).ops
