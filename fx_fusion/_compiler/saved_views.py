@@ -8,19 +8,21 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fx_fusion._forms.form import Role, tensors_of
 from fx_fusion._forms.gradient import Backward
 from fx_fusion._fusions.builder import Builder, refresh_views
+from fx_fusion._torch import lowering
 from fx_fusion._torch.graphs import example_size, storage_id
 from fx_fusion.patterns.ends.calls import calls_in
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
-from fx_fusion.patterns.graph.readers import takes_any_strides
+from fx_fusion.patterns.graph.readers import takes_any_strides, trusted_layouts
 
 _SMALL = 2**16  # values, whose copy takes no longer than its launch
 
 
 def save_views_safely(graph: Graph) -> None:
     if backward := [x.form for x in calls_in(graph).values() if isinstance(x.form, Backward)]:
+        trusted = trusted_layouts(graph)
         for x in sorted({*_small_inputs(backward), *_written_inputs(graph)}):
-            _save_a_copy(x)
+            _save_a_copy(x, is_trusted=x in trusted)
     operands = {x for call in nodes.our_calls(graph) for x in call.all_input_nodes}
     for view in sorted(x for x in _with_bases(operands) if nodes.is_view(x) and nodes.is_tensor(x)):
         _restore_its_storage(view)
@@ -55,8 +57,8 @@ def _written_inputs(graph: Graph) -> Iterator[Node]:
             yield x
 
 
-def _save_a_copy(x: Node) -> None:
-    """Inductor drops the copy again unless the backward reads it."""
+def _save_a_copy(x: Node, *, is_trusted: bool) -> None:
+    """Inductor drops the copy again unless the backward reads it, or `x` is written."""
     users = {user for user in x.users if not (nodes.writes(user) and user is max(x.users))}
     readers = list(nodes.ancestors(users, lambda user: user.users if nodes.is_view(user) else ()))
     if any(each.op == "output" or nodes.writes(each) for each in readers):
@@ -66,6 +68,8 @@ def _save_a_copy(x: Node) -> None:
         build.anchor = build.origin = min(users)
         copy = build.call(aten.clone.default, x)
         copy.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "is_forward"}
+        if is_trusted:  # a reader such as `cond` counts on the strides of `x`
+            lowering.keep_layout(copy)
         x.replace_all_uses_with(copy, users.__contains__)
         refresh_views(copy)
 

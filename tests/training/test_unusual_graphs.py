@@ -164,3 +164,15 @@ def test_a_product_with_a_complex_number():
     args = [torch.randn(BATCH, TOKENS, HEADS, HEAD, requires_grad=True)]
     with everywhere():
         assert_close(step(torch.compile(model, backend="fx_fusion"), args), step(model, args))
+
+
+def test_a_branch_reads_an_input_that_is_written_later():
+    def model(x, scale, state, flag):
+        branched = torch.cond(flag, torch.sin, torch.cos, (state[:3],))
+        state.add_(1)
+        return site(x, scale), branched
+
+    args, state, flag = learned(), torch.randn(8, 5).T, torch.tensor(True)
+    want = model(*args, state.clone(), flag)
+    with everywhere():
+        assert_close(torch.compile(model, backend="fx_fusion")(*args, state, flag), want)
