@@ -47,7 +47,7 @@ def judge(programs, compare):
 
 
 def _judge_as_one_graph(programs, outcomes, compare):
-    stock = compare(programs, "inductor")
+    stock = _stock_outcomes(programs, compare)
     verdicts = [_verdict([p], *pair) for p, *pair in zip(programs, outcomes, stock, strict=True)]
     faults = {
         f"{place} in {each.programs[0].name}": why
@@ -55,6 +55,16 @@ def _judge_as_one_graph(programs, outcomes, compare):
         for place, why in each.faults.items()
     }
     return [Verdict(programs, faults=faults)] if faults else verdicts
+
+
+def _stock_outcomes(programs, compare):
+    """If some programs crash stock Inductor, it is asked about the graph of all the others."""
+    whole = compare(programs, "inductor")
+    if CRASH not in whole[0].differences:
+        return whole
+    sound = [each for each in programs if CRASH not in compare([each], "inductor")[0].differences]
+    found = dict(zip(sound, compare(sound, "inductor"), strict=True)) if sound else {}
+    return [found.get(each, crashed) for each, crashed in zip(programs, whole, strict=True)]
 
 
 def _verdict(programs, ours, stock):

@@ -199,3 +199,15 @@ def test_programs_that_only_fail_together_are_reported_together(place):
     (verdict,) = judge(programs, pretend)
     assert verdict.faults
     assert verdict.programs == programs
+
+
+@pytest.mark.parametrize(("stocks", "fails"), [("[64]", False), ("[32]", True)])
+def test_a_program_that_crashes_stock_inductor_hides_no_other_result(stocks, fails):
+    def pretend(programs, backend):
+        if backend == "inductor" and any(each.name == "crashes" for each in programs):
+            return [Outcome({CRASH: Crash("KeyError: a")}) for _ in programs]
+        wrong = {"strides of y": Difference(stocks if backend == "inductor" else "[64]")}
+        return [Outcome(wrong if x.name == "odd" and len(programs) > 1 else {}) for x in programs]
+
+    programs = [program_of(SITE, name=name) for name in ("odd", "crashes", "plain")]
+    assert any(each.faults for each in judge(programs, pretend)) == fails
