@@ -49,9 +49,8 @@ def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
 
 
 def _is_wide(layer: Node) -> bool:
-    x, taps = argument(layer, "input"), nodes.shape(argument(layer, "weight"))
-    while nodes.is_view(x):
-        x = x.all_input_nodes[0]
+    x = min(nodes.ancestors([argument(layer, "input")], nodes.viewed))
+    taps = nodes.shape(argument(layer, "weight"))
     if not any(nodes.namespace(each) == "fx_fusion" for each in x.all_input_nodes[:1]):
         return False
     if taps[2:][-2:] != (3, 3) or not all(isinstance(size, int) for size in taps):
