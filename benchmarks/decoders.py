@@ -60,7 +60,8 @@ def steps(name: str, settings: Settings) -> Steps:
     rows: dict[str, Row] = {}
     runs: dict[str, Callable[[], Any]] = {}
     with tempfile.TemporaryDirectory() as folder:
-        for variant in settings.pick(("inductor", "ours"), ("eager",)):
+        others = ("eager",) if way else ("eager", "no_winograd")
+        for variant in settings.pick(("inductor", "ours"), others):
             with variants.attempt(rows, variant) as row:
                 variants.use_caches_in(Path(folder, variant))
                 run = partial(variants.compiled(model, variant, device, dynamic), *args)

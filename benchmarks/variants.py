@@ -17,6 +17,7 @@ OURS: dict[str, dict[str, bool]] = {
     "forced": {},
     "no_linear_gelu": {"linear_gelu": False},
     "no_adaln": {"adaln": False},
+    "no_winograd": {"conv_winograd": False},
 }
 NAMES = ("eager", "inductor", "tuned", *OURS)
 RUN_TRITON = "torch._inductor.runtime.triton_heuristics.CachingAutotuner.run"

@@ -1,9 +1,10 @@
 // The transforms of Winograd's F(2×2, 3×3), for products in fp16. A patch of 4×4 pixels gives one
 // value to each of 16 planes, and their products with a filter's 16 give a patch of 2×2.
 //
-// Powers of two keep the range. Each input channel is scaled by its largest finite value, to below
-// 2^kInput. A filter undoes that, and is scaled so that the magnitudes of all its products sum to
-// below 2^kSum. So no sum overflows, in any order, and what underflows is 2⁻³⁰ of that bound or less.
+// Powers of two keep the range. Each channel of a frame is scaled by its largest finite value, to
+// below 2^kInput. For each frame of the result, a filter undoes that, and is scaled so that the
+// magnitudes of all its products sum to below 2^kSum. So no sum overflows, in any order. A value
+// loses digits only where it is under 10⁻⁵ of what its frame has elsewhere.
 #pragma once
 
 #include "core/team.cuh"
@@ -107,8 +108,9 @@ struct Peaks {
   }
 };
 
-// A row is one filter of Weight, which is [filters, kDepth, 3, 3, channels]. Out is [16, filters,
-// kDepth, channels], and Exponents get what the filter's results are to be scaled back by.
+// A row is a filter, and as its item a frame of the result. Weight is [filters, kDepth, 3, 3,
+// channels], and Out [16, frames, filters, kDepth, channels]. Exponents get what the results are to
+// be scaled back by.
 template <class Tile, int kTeam, int kDepth, class Weight, class Peaks, class Out, class Exponents>
 struct FilterPlanes {
   static constexpr int N = Tile::kVector;
@@ -122,7 +124,7 @@ struct FilterPlanes {
     if (!tile.inside) return;
     if (tile.lane == 0) {
       const float stored = float(exponent);
-      Exponents::template store<1, Role::table>({words}, tile.origin.item,
+      Exponents::template store<1, Role::table>({words, tile.origin.item}, tile.origin.second,
                                                 Packed<f32, 1>::round(&stored));
     }
 #pragma unroll 1
@@ -133,29 +135,38 @@ struct FilterPlanes {
     }
   }
 
-  static __device__ __forceinline__ auto tap(const Row& filter, u32 depth, u32 i, u32 j, int column) {
-    return Weight::template load<N>({filter.words, depth, i, j, filter.item}, column);
+  static __device__ __forceinline__ auto tap(const Row& own, u32 depth, u32 i, u32 j, int column) {
+    return Weight::template load<N>({own.words, depth, i, j, own.second}, column);
+  }
+
+  static __device__ __forceinline__ auto peaks_under(const Row& own, u32 depth, int column) {
+    return Peaks::template load<N>({own.words, own.item + depth}, column);
   }
 
   // The exponent of the most that the products can sum to. That sum itself may overflow a float.
   static __device__ __forceinline__ int bound(Tile& tile) {
     float top = 0.f, sum[1] = {};
-    tile.for_each([&](int, int chunk) {
-      const int column = tile.column(chunk);
-      float largest[N] = {};
-#pragma unroll 9
-      for (int at = 0; at < 9 * kDepth; ++at) {
-        const auto taps = tap(tile.origin, at / 9, at / 3 % 3, at % 3, column);
+    tile.for_each_value([](float& exponent, int, int, int) { exponent = 0.f; });
+#pragma unroll 1
+    for (int depth = 0; depth < kDepth; ++depth) {
+      tile.for_each([&](int, int chunk) {
+        const int column = tile.column(chunk);
+        const auto peaks = peaks_under(tile.origin, depth, column);
+        float largest[N] = {};
 #pragma unroll
-        for (int i = 0; i < N; ++i) largest[i] = fmaxf(largest[i], fabsf(taps[i]));
-      }
-      const auto peaks = Peaks::template load<N>(tile.origin, column);
+        for (int at = 0; at < 9; ++at) {
+          const auto taps = tap(tile.origin, depth, at / 3, at % 3, column);
 #pragma unroll
-      for (int i = 0; i < N; ++i) {  // `team_max` takes no negative value
-        const int exponent = exponent_of(largest[i]) + exponent_of(peaks[i]) - 2 * kNothing;
-        top = fmaxf(top, tile.values[0][chunk][i] = float(exponent));
-      }
-    });
+          for (int i = 0; i < N; ++i) largest[i] = fmaxf(largest[i], fabsf(taps[i]));
+        }
+#pragma unroll
+        for (int i = 0; i < N; ++i) {  // `team_max` takes no negative value
+          float& exponent = tile.values[0][chunk][i];
+          exponent = fmaxf(exponent, exponent_of(largest[i]) + exponent_of(peaks[i]) - 2 * kNothing);
+          top = fmaxf(top, exponent);
+        }
+      });
+    }
     top = team_max<kTeam, FilterPlanes>(top);
     tile.for_each_value([&](float exponent, int, int chunk, int) {
       if (tile.has_chunk(chunk)) sum[0] += quick_exp2(exponent - top);
@@ -164,13 +175,13 @@ struct FilterPlanes {
     return int(top) + 2 * kNothing + exponent_of(sum[0] * kGrowth);
   }
 
-  static __device__ __forceinline__ void write(const Row& filter, u32 depth, int column, int down) {
-    const auto peaks = Peaks::template load<N>(filter, column);
+  static __device__ __forceinline__ void write(const Row& own, u32 depth, int column, int down) {
+    const auto peaks = peaks_under(own, depth, column);
     transform<OfFilter, N>(
-        [&](int i, int j) { return tap(filter, depth, i, j, column); },
+        [&](int i, int j) { return tap(own, depth, i, j, column); },
         [&](float w, int i) { return ldexpf(w, exponent_of(peaks[i]) - down); },
         [&](u32 i, u32 j, const float* values) {
-          const Row row{filter.words, 4 * i + j, filter.item, depth};
+          const Row row{own.words, own.item, own.second, depth, 4 * i + j};
           Out::template store<N, Role::table>(row, column, Packed<f16, N>::round(values));
         });
   }

@@ -1,7 +1,7 @@
 """The convolutions with so many channels that fewer products can pay for more traffic.
 
-Only one that reads a window is taken. Its input has been rounded there, beside which the roundings
-in fp16 count for little.
+Only one that reads a window is taken. Its input has been rounded there, in this call or an earlier
+one, beside which the roundings in fp16 count for little.
 """
 
 import math
@@ -26,22 +26,23 @@ FEWEST_PRODUCTS = 256
 
 @dataclass(frozen=True)
 class Wide(Form, stored=False):
-    """`room` is how many more bytes Inductor holds at its largest convolution than we do here."""
+    """`room` is how much more Inductor holds at its largest convolution, in sizes of `x`."""
 
     x: View
     weight: View
     padding: tuple[int, ...]
-    room: int
+    room: float
 
 
 def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
     layers = scan.graph.find_nodes(op="call_function", target=aten.convolution.default)
     wide = list(filter(_is_wide, layers)) if scan.stage is Stage.INFERENCE else []
     # In three dimensions, cuDNN holds a transposed copy of either tensor for Inductor.
-    peak = max((_bytes(x) * (nodes.value(x).dim() - 3) for x in layers if wide), default=0)
+    peak = max((_held(x) * (nodes.value(x).dim() - 3) for x in layers if wide), default=0)
     for layer in wide:
         old = Convolution.of(layer)
-        form = Wide(old.x, old.weight, old.padding, peak - _bytes(layer))
+        room = (peak - _held(layer)) / max(1, _bytes(old.x.node))
+        form = Wide(old.x, old.weight, old.padding, room)
         site = Site(
             form, (Output(layer, 0, is_copied=True),), (Subject.of("conv_winograd", layer),)
         )
@@ -65,9 +66,14 @@ def _why_not(old: Convolution, dtype: torch.dtype) -> str | None:
         return f"it is in {dtype}, and products in float16 would be less accurate"
     if old.transposed or {*old.stride, *old.dilation} != {1}:
         return "it is transposed, strided or dilated"
+    if any(zeros >= taps for zeros, taps in zip(old.padding, old.weight.shape[2:], strict=True)):
+        return "its padding is wider than its filter reaches"
     return "it still has its bias, which conv_layout takes out" if old.bias else None
 
 
-def _bytes(layer: Node) -> int:
-    values = nodes.numel(layer) + nodes.numel(argument(layer, "input"))
-    return example_size(values) * nodes.dtype(layer).itemsize
+def _held(layer: Node) -> int:
+    return _bytes(argument(layer, "input")) + _bytes(layer)
+
+
+def _bytes(x: Node) -> int:
+    return example_size(nodes.numel(x)) * nodes.dtype(x).itemsize

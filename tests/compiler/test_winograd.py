@@ -44,7 +44,13 @@ def pays(monkeypatch):
     """These layers are too small for a card to gain by it, or to leave room for the filters."""
     monkeypatch.setattr(fusion, "card_of", lambda device: "any")
     monkeypatch.setattr(fusion, "_times", lambda *_: [2.0, 1.0])
-    monkeypatch.setattr(fusion, "_room", lambda form: 2**24)
+    monkeypatch.setattr(fusion, "lines_in", lambda *_: 1)
+
+
+@pytest.fixture
+def matmul_flags():
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
 
 def clip(device="cpu", dtype=torch.bfloat16, shape=(1, 8, 3, 9, 10)):
@@ -64,6 +70,7 @@ def reasons(net, x):
         ({}, torch.float16, "float16"),
         ({}, torch.float32, "float32"),
         ({"stride": (2, 1, 1)}, torch.bfloat16, "strided"),
+        ({"padding": (1, 3, 1)}, torch.bfloat16, "padding"),
         ({"dilation": (1, 2, 1)}, torch.bfloat16, "dilated"),
     ],
 )
@@ -85,12 +92,14 @@ def test_it_takes_no_more_memory_than_inductor():
 
 
 @pytest.mark.usefixtures("pays")
-def test_timing_and_the_flag_decide(monkeypatch):
+def test_timing_and_the_flag_decide(monkeypatch, matmul_flags):
     assert reasons(Layer(), clip()) == [None]
     with fx_fusion.config.patch(conv_winograd=False):
         assert reasons(Layer(), clip()) == ["fx_fusion.config.conv_winograd is off"]
     monkeypatch.setattr(fusion, "_times", lambda *_: [1.0, 0.99])
     assert "gains too little" in reasons(Layer(), clip())[0]
+    matmul_flags.allow_fp16_accumulation = True
+    assert "allow_fp16_accumulation" in reasons(Layer(), clip())[0]
 
 
 @pytest.mark.usefixtures("pays")
@@ -142,23 +151,23 @@ def test_the_real_timing_and_cuda_graphs():
 @pytest.mark.gpu
 def test_slabs_keep_to_their_room():
     x, weight = (clip("cuda", shape=each) for each in [(1, 256, 6, 90, 100), (256, 256, 3, 3, 3)])
-    op.winograd(x, weight, [0, 1, 1], room := 2**24)  # cuBLAS keeps its workspace
+    op.winograd(x, weight, [0, 1, 1], room := 2.0)  # cuBLAS keeps its workspace
     torch.cuda.reset_peak_memory_stats()
     result = op.winograd(x, weight, [0, 1, 1], room)
     more = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    assert room / 2 < more <= room + 2**21 < result.nbytes * 4  # the allocator rounds up
+    assert result.nbytes < more <= room * x.nbytes + 2**22  # the allocator rounds up
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("obstacle", ["fp16 accumulation", "a refused kernel"])
-def test_the_direct_convolution_stands_in(obstacle, monkeypatch):
+def test_the_direct_convolution_stands_in(obstacle, monkeypatch, matmul_flags):
     x, weight = (clip("cuda", shape=each) for each in [(2, 64, 9, 10), (64, 64, 3, 3)])
     want = op.direct(x, weight, [1, 1])
     assert not torch.equal(op.winograd(x, weight, [1, 1], 0), want)
     if obstacle == "a refused kernel":
         monkeypatch.setattr(steps.Step, "submit", lambda *_, **__: False)
     else:
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        matmul_flags.allow_fp16_accumulation = True
     assert torch.equal(op.winograd(x, weight, [1, 1], 0), want)
 
 
@@ -167,7 +176,7 @@ def test_the_direct_convolution_stands_in(obstacle, monkeypatch):
     [
         ([(8, 5, 5), (8, 8, 3)], [1], "x: expected 4 or 5 dimensions"),
         ([(1, 8, 5, 5), (8, 4, 3, 3)], [1, 1], "weight: expected filters of 3×3"),
-        ([(1, 8, 5, 5), (8, 8, 3, 3)], [1, -1], "padding: expected 2 counts"),
+        ([(1, 8, 5, 5), (8, 8, 3, 3)], [1, -1], "padding: expected fewer pixels"),
         ([(1, 8, 2, 5), (8, 8, 3, 3)], [0, 0], "x: expected pixels that fill a filter"),
     ],
 )

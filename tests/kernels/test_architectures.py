@@ -67,7 +67,7 @@ BACKWARD = {
     "gated": partial(cases_backward.gated, width=3072),
     "sandwich": partial(cases_backward.sandwich, width=3840),
 }
-WINOGRAD_STEPS = "peaks", "filter planes", "pixel planes", "from planes"
+WINOGRAD_STEPS = "peaks", "peaks of peaks", "filter planes", "pixel planes", "from planes"
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,8 @@ from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, Phase, register
 from fx_fusion._fusions.kernel import KernelFusion
 from fx_fusion._fusions.timing import Untimed, card_of
-from fx_fusion._fusions.winograd.op import as_clips, direct, winograd
+from fx_fusion._fusions.winograd.op import convolve, direct, is_accurate, lines_in, winograd
+from fx_fusion._fusions.winograd.steps import Refused
 from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.sizes import Size
@@ -21,7 +22,6 @@ from fx_fusion.patterns.winograd.finder import Wide, find_wide
 
 _Site = Site[Wide]
 _CLEAR_GAIN = 0.95
-_MOST_ROOM = 2**30  # half of it costs 2% of a decoder's time
 _TURNS = 2
 
 
@@ -44,25 +44,25 @@ class WinogradFusion(KernelFusion[Wide]):
         form, result = site.form, nodes.value(site.replaced[0])
         shapes = form.x.shape, form.weight.shape, nodes.shape(site.replaced[0])
         x, taps, out = (tuple(map(example_size, each)) for each in shapes)
-        if all(out) and as_clips(out, taps).lines_in(_room(form), out[-1]) < 1:
+        if all(out) and lines_in(form.room, x, taps, out) < 1:
             return "its planes would take more memory than Inductor needs"
+        if not is_accurate():
+            return "allow_fp16_accumulation is set, and its matmuls would lose accuracy"
         if not card_of(result.device):
             return "only timing on a GPU shows whether fewer products are faster"
         try:
-            before, after = _times(result, (x, taps), form.padding, _room(form))
+            before, after = _times(result, (x, taps), form.padding, form.room)
         except Untimed as untimed:
             return str(untimed)
+        except Refused:
+            return "NVRTC or the driver refuses its kernels"
         pays = after < _CLEAR_GAIN * before
         return None if pays else "on this card Winograd's form was timed, and gains too little"
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
         form = sites[0].form
         x, weight = build.tensor(form.x), build.channels_last(build.tensor(form.weight))
-        return [build.call(winograd, x, weight, form.padding, _room(form))]
-
-
-def _room(form: Wide) -> int:
-    return min(form.room, _MOST_ROOM)
+        return [build.call(winograd, x, weight, form.padding, form.room)]
 
 
 def _times(like: Tensor, *case: Any) -> tuple[float, float]:
@@ -72,8 +72,8 @@ def _times(like: Tensor, *case: Any) -> tuple[float, float]:
 
 
 def _in_turns(
-    draw: Callable[..., Tensor], shapes: Any, padding: tuple[int, ...], room: int
+    draw: Callable[..., Tensor], shapes: Any, padding: tuple[int, ...], room: float
 ) -> Iterator[Callable[[], Any]]:
     x, weight = (draw(count, *area, channels).movedim(-1, 1) for count, channels, *area in shapes)
-    both = partial(direct, x, weight, padding), partial(winograd, x, weight, padding, room)
+    both = partial(direct, x, weight, padding), partial(convolve, x, weight, padding, room)
     yield from both * _TURNS

@@ -56,8 +56,8 @@ def peaks(program: Program, x: Strided, out: Strided) -> None:
 def filter_planes(
     program: Program, weight: Strided, peaks: Strided, out: Strided, exponents: Strided
 ) -> None:
-    filters, depth, *_, channels = weight.shape
-    tiling = _tiling((1, 1, filters), channels)
+    _, frames, filters, depth, channels = out.shape
+    tiling = _tiling((1, filters, frames), channels)
     inputs = program.activation(weight), program.operand(peaks)
     outputs = program.activation(out), program.scalars(exponents)
     shape = program.tile(tiling), tiling.team, depth
