@@ -138,8 +138,8 @@ def test_the_error_is_inductors_for_any_range():
 
 @pytest.mark.gpu
 def test_the_real_timing_and_cuda_graphs():
-    net = Layer(1024, padding=(0, 1, 1)).to("cuda", torch.bfloat16)
-    x = clip("cuda", shape=(1, 8, 6, 88, 160))
+    net = Layer(768, padding=(0, 1, 1)).to("cuda", torch.bfloat16)
+    x = clip("cuda", shape=(1, 8, 6, 176, 200))
     compiled = run_compiled(net, x)
     assert compiled.ops == ["conv_window", "winograd"]
     replayed = torch.compile(net, backend="fx_fusion", mode="reduce-overhead")
