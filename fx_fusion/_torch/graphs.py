@@ -55,7 +55,10 @@ def pinnable(symbols: set[sympy.Symbol], graph: Graph) -> set[sympy.Symbol]:
         return set()
     writes = wrapped_writes(graph)
     written = [x.meta["val"] for node in writes for x in node.all_input_nodes if "val" in x.meta]
-    return known - set(_promised_dynamic(_shape_env())) - set(free_symbols(written))
+    shape_env = _shape_env()
+    return known.difference(
+        _promised_dynamic(shape_env), _checked_at_run_time(shape_env), free_symbols(written)
+    )
 
 
 def wrapped_writes(graph: Graph) -> list[Node]:
@@ -77,6 +80,13 @@ def _promised_dynamic(shape_env: Any) -> Iterator[sympy.Expr]:
             size = tracked.fake.shape[dim]
             if constraint and not constraint.warn_only and isinstance(size, torch.SymInt):
                 yield from expression(size).free_symbols
+
+
+def _checked_at_run_time(shape_env: Any) -> Iterator[sympy.Expr]:
+    """Before torch 2.16, a backward's assertion names a pinned symbol, which nothing defines."""
+    for checks in shape_env.deferred_runtime_asserts.values() if torch.__version__ < "2.16" else ():
+        for check in checks:
+            yield from check.expr.free_symbols
 
 
 def example_size(size: int | sympy.Expr) -> int:

@@ -46,6 +46,19 @@ def test_a_nested_compile_region(device, is_checkpointed):
         assert ops_called(step, compiled, args).count("adaln_backward") == 3
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its backward keeps pinned symbols")
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_width_that_is_also_checked_at_run_time():
+    def model(x, scale, mask):
+        kept = x[mask].unflatten(-1, (-1, HEAD))  # whose size is checked once it is known
+        return site(x, scale), torch.nn.functional.layer_norm(kept, (HEAD,))
+
+    args = *learned(), torch.arange(BATCH) == 0
+    compiled = torch.compile(model, backend="fx_fusion", dynamic=True, fullgraph=True)
+    with everywhere():
+        assert_close(step(compiled, args), step(model, args))
+
+
 @pytest.mark.gpu
 def test_flex_attention():
     def model(q, gain, attend=flex_attention):
