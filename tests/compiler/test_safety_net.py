@@ -143,7 +143,7 @@ def test_a_kernel_that_is_refused_gives_way_to_its_reference(device, refuser, mo
     def refuse(*_):
         raise RuntimeError("planted")
 
-    model, args, launcher = Block().to(device), block_inputs(device), Plan.__dict__["launcher"]
+    model, args, launcher = Block().to(device), block_inputs(device), Plan.launcher
     if device == "cuda":
         monkeypatch.setattr(nvrtc, "build", refuse if refuser == "nvrtc" else lambda *_: b"junk")
     elif refuser == "nvrtc":
