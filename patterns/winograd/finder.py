@@ -20,7 +20,7 @@ from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.sites.scan import Scan
 from fx_fusion.patterns.sites.site import Declined, Output, Site, Subject
 
-# In a plane's matmul, for each value that it reads or writes. No card gains below that.
+# In a plane's matmul, for each value that it reads or writes. With fewer, none is timed.
 FEWEST_PRODUCTS = 256
 
 
