@@ -32,11 +32,13 @@ class Rig:
         self._numbers = {source: number for number, source in enumerate(distinct)}
         self._program = folder / "rig"
         names = [f"unit_{number}::kernel_{number}" for number in range(len(distinct))]
-        (folder / "kernels.cpp").write_text(
+        source = (
             '#include "cuda_on_host.h"\n'
             + one_unit(distinct.values(), headers)
             + f"const Kernel kernels[] = {{{', '.join(f'entry<{n}>({n})' for n in names)}}};\n"
         )
+        if not (file := folder / "kernels.cpp").exists() or file.read_text() != source:
+            file.write_text(source)  # or ninja would build it again
         compiler = f"{tool('g++')} -std=c++17 -fno-exceptions -fno-strict-aliasing"
         includes = f"-I'{HOST_DIR}' -I'{headers}'"
         ninja(
