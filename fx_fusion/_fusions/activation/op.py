@@ -105,8 +105,8 @@ def _tiling(form: Activation[Strided]) -> Tiling:
     vector = vector_for_group(math.gcd(_VECTOR_BYTES // itemsize, group, *widths), group)
     has_gate = any(piece.other for piece in form.pieces)
     counts, most_lanes = _FOR_32_BITS if itemsize > 2 else _FOR_GATES if has_gate else _FOR_16_BITS
-    # Without streaming hints a quantiser to 8 bits is as fast, or with groups or a gate faster.
-    streams = not form.sink or bool(form.sink.codes and form.sink.codes.nibbles)
+    # Of the quantisers, streaming hints help only one to 4 bits that has no gate.
+    streams = not form.sink or bool(form.sink.codes and form.sink.codes.nibbles and not has_gate)
     choices = [Work(sizes, width, vector, n, 1, streams=streams, group=group) for n in counts]
     tilings = [tile([work])[0] for work in choices]
 
