@@ -70,6 +70,11 @@ struct Operand {
     return start;
   }
 
+  // From the first row, in bytes.
+  static __device__ __forceinline__ i64 distance(const Row& row) {
+    return address(row) - address({row.words});
+  }
+
   static __device__ __forceinline__ i64 step(const Row& row) {
     return kDense ? T::kBytes : row.words[kAt + 4];
   }

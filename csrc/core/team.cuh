@@ -84,4 +84,21 @@ __device__ __forceinline__ float team_max(float size) {
   return size;
 }
 
+// N maxima over a block, of which each thread gets that of `sizes[threadIdx.x % N]`. Calls count
+// their `turn`, so that one barrier does for each.
+template <int kThreads, int N>
+__device__ __forceinline__ float dealt_max(const float (&sizes)[N], int turn) {
+  __shared__ float partial[2][kThreads / kWarp][N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float size = warp_max<kWarp>(sizes[i]);
+    if (threadIdx.x % kWarp == 0) partial[turn % 2][threadIdx.x / kWarp][i] = size;
+  }
+  __syncthreads();
+  float own = 0.f;
+#pragma unroll
+  for (const auto& of_warp : partial[turn % 2]) own = fmaxf(own, of_warp[threadIdx.x % N]);
+  return own;
+}
+
 }  // namespace fx_fusion

@@ -26,7 +26,7 @@ def convolutions(scan: Scan) -> list[Node]:
 
 def between_norms(graph: Graph) -> list[Node]:
     found = graph.find_nodes(op="call_function", target=aten.convolution.default)
-    layers = list(filter(_is_dense, found))
+    layers = list(filter(is_dense, found))
     spatial = (x for x in layers if set(nodes.shape(argument(x, "weight"))[2:]) != {1})
     return layers if any(root_before(argument(each, "input")) for each in spatial) else []
 
@@ -49,7 +49,7 @@ def filter_symbols(layer: Node) -> set[Size]:
     return {symbol for size in shape if not isinstance(size, int) for symbol in size.free_symbols}
 
 
-def _is_dense(layer: Node) -> bool:
+def is_dense(layer: Node) -> bool:
     """Whether it is an ordinary one, in two or three dimensions."""
     x, weight = argument(layer, "input"), argument(layer, "weight")
     if not (nodes.is_real(x) and nodes.is_real(weight)) or argument(layer, "groups") != 1:

@@ -1,7 +1,6 @@
 """The convolutions with so many channels that fewer products can pay for more traffic.
 
-Only one that reads a window is taken. Its input has been rounded there, in this call or an earlier
-one, beside which the roundings in fp16 count for little.
+They are taken in a graph where some convolution reads a window, which has the channels last.
 """
 
 import math
@@ -15,6 +14,7 @@ from fx_fusion._forms.form import Form
 from fx_fusion._torch.graphs import Stage, argument, example_size
 from fx_fusion.patterns.algebra.views import View
 from fx_fusion.patterns.convolutions.convolution import Convolution
+from fx_fusion.patterns.convolutions.layers import is_dense
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.nodes import aten
 from fx_fusion.patterns.sites.scan import Scan
@@ -36,12 +36,15 @@ class Wide(Form, stored=False):
 
 def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
     layers = scan.graph.find_nodes(op="call_function", target=aten.convolution.default)
-    wide = list(filter(_is_wide, layers)) if scan.stage is Stage.INFERENCE else []
+    has_windows = scan.stage is Stage.INFERENCE and any(map(_reads_a_window, layers))
+    wide = list(filter(_is_wide, layers)) if has_windows else []
     # In three dimensions, cuDNN holds a transposed copy of either tensor for Inductor.
     peak = max((_held(x) * (nodes.value(x).dim() - 3) for x in layers if wide), default=0)
     for layer in wide:
         old = Convolution.of(layer)
-        room = (peak - _held(layer)) / max(1, _bytes(old.x.node))
+        # An earlier window may live on, until the frames for the next call are copied from it.
+        earlier = max((_bytes(argument(x, "input")) for x in layers if x < layer), default=0)
+        room = (peak - _held(layer) - earlier) / max(1, _bytes(old.x.node))
         form = Wide(old.x, old.weight, old.padding, room)
         site = Site(
             form, (Output(layer, 0, is_copied=True),), (Subject.of("conv_winograd", layer),)
@@ -49,16 +52,16 @@ def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
         yield site.unless(_why_not(old, nodes.dtype(layer)))
 
 
-def _is_wide(layer: Node) -> bool:
+def _reads_a_window(layer: Node) -> bool:
     x = min(nodes.ancestors([argument(layer, "input")], nodes.viewed))
+    return any(nodes.namespace(each) == "fx_fusion" for each in x.all_input_nodes[:1])
+
+
+def _is_wide(layer: Node) -> bool:
     taps = nodes.shape(argument(layer, "weight"))
-    if not any(nodes.namespace(each) == "fx_fusion" for each in x.all_input_nodes[:1]):
-        return False
     if taps[2:][-2:] != (3, 3) or not all(isinstance(size, int) for size in taps):
         return False
-    filters, channels = taps[:2]
-    products = math.prod(taps[:-2]) / (filters + channels)
-    return argument(layer, "groups") == 1 and products >= FEWEST_PRODUCTS
+    return is_dense(layer) and math.prod(taps[:-2]) >= FEWEST_PRODUCTS * sum(taps[:2])
 
 
 def _why_not(old: Convolution, dtype: torch.dtype) -> str | None:

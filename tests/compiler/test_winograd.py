@@ -71,6 +71,7 @@ def reasons(net, x):
         ({}, torch.float32, "float32"),
         ({"stride": (2, 1, 1)}, torch.bfloat16, "strided"),
         ({"padding": (1, 3, 1)}, torch.bfloat16, "padding"),
+        ({"channels": WIDE + 2}, torch.bfloat16, "multiple of 4"),
         ({"dilation": (1, 2, 1)}, torch.bfloat16, "dilated"),
     ],
 )
@@ -83,6 +84,17 @@ def test_what_is_declined(options, dtype, reason):
 @pytest.mark.parametrize("options", [{"channels": 128}, {"kernel_size": (3, 5, 3)}, {"groups": 2}])
 def test_what_is_no_site(options):
     assert reasons(Layer(**options), clip()) == []
+
+
+@pytest.mark.usefixtures("pays")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_layer_that_reads_no_norm_goes_along(device):
+    plain = nn.Conv3d(WIDE, WIDE, 3, padding=1)
+    net, x = nn.Sequential(Layer(), plain).to(device, torch.bfloat16), clip(device)
+    compiled = run_compiled(net, x)
+    assert compiled.ops.count("winograd") == 2
+    assert relative_error(compiled.output, net(x)) < 1e-2
+    assert reasons(plain, clip(device, shape=(1, WIDE, 3, 4, 5))) == []
 
 
 def test_it_takes_no_more_memory_than_inductor():
@@ -161,6 +173,7 @@ def scratch_of(call):
 @pytest.mark.gpu
 def test_slabs_keep_to_their_room():
     x, weight = (clip("cuda", shape=each) for each in [(1, 256, 6, 90, 100), (256, 256, 3, 3, 3)])
+    x = x.contiguous(memory_format=torch.channels_last_3d)
     small, room = weight[0, 0].half(), 2.0
     workspace = scratch_of(lambda: torch.bmm(small, small))  # from torch 2.16, for each call
     more = scratch_of(lambda: op.winograd(x, weight, [0, 1, 1], room)) - workspace
@@ -186,6 +199,12 @@ def test_the_direct_convolution_stands_in(obstacle, monkeypatch, matmul_flags):
         ([(8, 5, 5), (8, 8, 3)], [1], "x: expected 4 or 5 dimensions"),
         ([(1, 8, 5, 5), (8, 4, 3, 3)], [1, 1], "weight: expected filters of 3×3"),
         ([(1, 8, 5, 5), (8, 8, 3, 3)], [1, -1], "padding: expected fewer pixels"),
+        (
+            [(1, 6, 5, 5), (8, 6, 3, 3)],
+            [1, 1],
+            "weight: expected filters and channels in multiples",
+        ),
+        ([(1, 4100, 3, 3), (4, 4100, 3, 3)], [1, 1], "x: expected at most 4096 channels"),
         ([(1, 8, 2, 5), (8, 8, 3, 3)], [0, 0], "x: expected pixels that fill a filter"),
     ],
 )

@@ -6,7 +6,7 @@ from float64_formulas import Exact
 from fx_fusion._fusions.winograd.op import direct, winograd
 
 ALL_AT_ONCE = 1e9
-# Three roundings to fp16 err by 2**-10.7 of the terms' root mean square. This is six times that.
+# Three roundings to fp16 err by 2**-10.3 of the terms' root mean square. This is five times that.
 SLACK = 2**-8
 
 
@@ -66,7 +66,20 @@ def with_specials(x, weight):
 
 
 def one_hot_pixel(x, weight):
-    x[:, 1, 2, 2, 3] = 1e5
+    x[:, 1, 2, 2, 3] = 1e20
+
+
+def pixels_of_all_sizes(x, weight):
+    x.mul_(10 ** (10 * x[..., :1].clamp(-2, 2)))
+
+
+def a_loud_last_frame(x, weight):
+    x[:, -1] *= 1e12
+
+
+def cached_frames_of_other_gains(x, weight):
+    scaled(1, 1 / POWERS)(x, weight)
+    x[:, 2:] *= POWERS.to(x.device)
 
 
 def a_loud_first_frame(x, weight):
@@ -83,22 +96,23 @@ def a_loud_first_image(x, weight):
 
 
 def clip(change):
-    return case((2, 4, 5, 6, 16), 16, [0, 1, 1], depth=[3], change=change)
+    return case((2, 6, 5, 6, 16), 16, [0, 1, 1], depth=[3], change=change)
 
 
 POWERS = torch.logspace(-6, 4, 16)
 CASES = {
     "pictures": case((3, 6, 8, 16), 16, [1, 1], change=a_loud_first_image),
     "no_pictures": case((0, 6, 8, 16), 16, [1, 1]),
-    "long_lines": case((1, 67, 66, 4), 4, [1, 1]),
+    "pictures_in_slabs": case((3, 5, 3, 16), 16, [1, 1], room=0),
     "odd_sizes_in_slabs": case((1, 5, 9, 7, 16), 16, [0, 1, 1], depth=[3], room=0),
     "no_padding": case((2, 7, 5, 16), 16, [0, 0], room=0),
     "wide_padding": case((1, 2, 3, 4, 16), 16, [2, 2, 2], depth=[3], room=0),
     "one_pixel": case((1, 3, 1, 1, 16), 16, [0, 1, 1], depth=[3]),
-    "a_long_clip": case((1, 11, 5, 3, 16), 16, [1, 1, 1], depth=[3]),
-    "two_taps_in_time": case((2, 8, 3, 3, 12), 5, [1, 1, 0], depth=[2], layout="odd_rows"),
-    "channels_apart": case((1, 4, 5, 6), 8, [1, 1], layout="transposed"),
-    "many_channels": case((1, 3, 2, 3, 2056), 72, [0, 1, 1], depth=[3], layout="ringed"),
+    "slabs_of_many_frames": case((2, 11, 9, 3, 16), 16, [1, 1, 1], depth=[3], room=8),
+    "two_taps_in_time": case((2, 8, 3, 3, 12), 20, [1, 1, 0], depth=[2], layout="odd_rows"),
+    "channels_apart": case((1, 4, 5, 12), 8, [1, 1], layout="transposed"),
+    "many_channels": case((1, 4, 2, 3, 2056), 12, [0, 1, 1], depth=[3], layout="ringed"),
+    "many_filters": case((1, 4, 2, 3, 8), 1028, [0, 1, 1], depth=[3]),
     **{
         f"gain_{gain:.0e}_weights_{weights:.0e}": clip(scaled(gain, weights))
         for gain, weights in [(1e-6, 1e-6), (1e-6, 1e4), (1e4, 1e4), (5e37, 1e-30), (1e-36, 1e36)]
@@ -114,6 +128,9 @@ CASES = {
             with_nothing,
             with_specials,
             one_hot_pixel,
+            pixels_of_all_sizes,
+            a_loud_last_frame,
+            cached_frames_of_other_gains,
             a_loud_first_frame,
             a_loud_frame_that_no_tap_reads,
         )

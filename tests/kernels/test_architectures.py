@@ -5,6 +5,7 @@ import subprocess
 from functools import partial
 
 import cases_backward
+import cases_winograd
 import pytest
 import torch
 from cases_adaln import FULL_PRECISION, GATED, SANDWICH
@@ -15,7 +16,6 @@ from cases_norm_rope import ACROSS, HALVES
 from cases_norm_rope import case as norm_rope
 from cases_sinks import CASES as SINKS
 from cases_windows import CASES as WINDOWS
-from cases_winograd import CASES as WINOGRAD
 from launches import launches_of
 from ninja_build import ninja, one_unit, tool
 from workspace import Workspace
@@ -67,7 +67,8 @@ BACKWARD = {
     "gated": partial(cases_backward.gated, width=3072),
     "sandwich": partial(cases_backward.sandwich, width=3840),
 }
-WINOGRAD_STEPS = "peaks", "peaks of peaks", "filter planes", "pixel planes", "from planes"
+WINOGRAD = cases_winograd.case((1, 4, 2, 2, 512), 256, [0, 1, 1], depth=[3])
+WINOGRAD_STEPS = "peaks", "filter planes", "pixel planes", "from planes"
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +76,7 @@ def launches():
     space = partial(Workspace, "cpu", checking=False)
     backward = [launches_of(partial(cases_backward.run, x, space()))[1] for x in BACKWARD.values()]
     common = launches_of(lambda: [case(space()) for case in COMMON.values()])
-    return backward + launches_of(partial(WINOGRAD["many_channels"], space())) + common
+    return backward + launches_of(partial(WINOGRAD, space())) + common
 
 
 @pytest.fixture

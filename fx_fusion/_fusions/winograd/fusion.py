@@ -1,4 +1,4 @@
-"""A wide convolution goes by Winograd's F(2×2, 3×3), where timing shows that it pays."""
+"""A wide convolution goes by Winograd's algorithm, where timing shows that it pays."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -12,8 +12,9 @@ from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, Phase, register
 from fx_fusion._fusions.kernel import KernelFusion
 from fx_fusion._fusions.timing import Untimed, card_of
-from fx_fusion._fusions.winograd.op import convolve, direct, is_accurate, lines_in, winograd
-from fx_fusion._fusions.winograd.steps import Refused
+from fx_fusion._fusions.winograd import steps
+from fx_fusion._fusions.winograd.op import convolve, direct, is_accurate, winograd
+from fx_fusion._fusions.winograd.slabs import lines_in
 from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.sizes import Size
@@ -28,16 +29,22 @@ _TURNS = 2
 @register(Phase.PRODUCTS, "conv_winograd")
 class WinogradFusion(KernelFusion[Wide]):
     find = staticmethod(find_wide)
+    widest_row = steps.MOST_CHANNELS
 
     def row_width(self, form: Wide) -> int:
-        return max(form.weight.shape[:2])
+        return form.weight.shape[1]
+
+    def why_not(self, site: _Site) -> str | None:
+        if any(count % steps.VECTOR for count in site.form.weight.shape[:2]):
+            return f"its channels are no multiple of {steps.VECTOR}"
+        return super().why_not(site)
 
     def widths(self, site: _Site) -> Iterable[Size]:
         return ()
 
     def example(self, draw: Callable[..., Tensor]) -> Tensor:
         # Small whole numbers, whose products and sums are exact either way.
-        x, weight = (draw(2, 64, 3, n, n).sign().bfloat16() for n in (5, 3))
+        x, weight = (draw(4, 64, 3, n, n).sign().bfloat16() for n in (5, 3))
         return winograd(x, weight, [1, 1, 1], 0)
 
     def why_slower(self, site: _Site, context: Context) -> str | None:
@@ -54,14 +61,14 @@ class WinogradFusion(KernelFusion[Wide]):
             before, after = _times(result, (x, taps), form.padding, form.room)
         except Untimed as untimed:
             return str(untimed)
-        except Refused:
+        except steps.Refused:
             return "NVRTC or the driver refuses its kernels"
         pays = after < _CLEAR_GAIN * before
         return None if pays else "on this card Winograd's form was timed, and gains too little"
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
         form = sites[0].form
-        x, weight = build.tensor(form.x), build.channels_last(build.tensor(form.weight))
+        x, weight = (build.channels_last(build.tensor(each)) for each in (form.x, form.weight))
         return [build.call(winograd, x, weight, form.padding, form.room)]
 
 

@@ -10,12 +10,15 @@ from fx_fusion._library.plan_cache import PlanCache
 from fx_fusion._library.submitter import Submitter
 from fx_fusion._runtime.program import Launch, Program, template
 from fx_fusion._runtime.strided import Strided
-from fx_fusion._runtime.tiling import Tiling, Work, tile
+from fx_fusion._runtime.tiling import MOST_THREADS, WARP, Tiling, Work
 
-Spell = Callable[..., None]  # takes a program, the layouts of the tensors, and any numbers
+Spell = Callable[..., None]  # takes a program, the layouts of the tensors, and any options
 
-_MOST_LANES = 256  # more threads on a row would leave each too few registers
-_VECTOR = 4  # channels of a thread, which holds them for a whole patch
+VECTOR = 4  # channels of a thread, which holds them for a whole patch
+MOST_CHANNELS = VECTOR * MOST_THREADS  # of the input, as one block finds the scales of a patch
+_FILTERS_IN_A_BLOCK = 4  # for their peaks
+_LANES_ON_PRODUCTS = 256  # more would leave each too few registers
+_RESIDENT_ON_PRODUCTS = 384  # threads, the most that do not spill
 
 
 class Refused(Exception):
@@ -26,13 +29,13 @@ class Step(Submitter):
     name = "winograd"
 
     def __init__(self, _: int, tensors: Sequence[Tensor], call: Any, pointers: list[int]) -> None:
-        (self._spell, *self._numbers), self.device = call, tensors[0].device
+        (self._spell, *self._options), self.device = call, tensors[0].device
         pairs = enumerate(zip(tensors, pointers, strict=True))
         self._layouts = [Strided.of(x, slot, "", pointer) for slot, (x, pointer) in pairs]
 
     def launch(self) -> Launch:
         program = Program(self.name, len(self._layouts))
-        self._spell(program, *self._layouts, *self._numbers)
+        self._spell(program, *self._layouts, *self._options)
         return program.finish()
 
     def start(self, tensors: list[Tensor], pointers: list[int]) -> None:
@@ -43,44 +46,58 @@ class Step(Submitter):
 _STEPS = PlanCache(Step)
 
 
-def run(spell: Spell, tensors: list[Tensor], *numbers: int) -> None:
+def run(spell: Spell, tensors: list[Tensor], *options: str | int) -> None:
     pointers = list(map(Tensor.data_ptr, tensors))
-    _STEPS.get(0, tensors, (spell, *numbers), pointers).start(tensors, pointers)
+    _STEPS.get(0, tensors, (spell, *options), pointers).start(tensors, pointers)
 
 
-def peaks(program: Program, x: Strided, out: Strided) -> None:
-    at = program.words(x.shape[2], math.ceil(x.shape[2] / out.shape[2]))
-    _for_each_vector(program, out, template("Peaks", at, *map(program.activation, (x, out))))
+def find_peaks(program: Program, weight: Strided, peaks: Strided, rule: str) -> None:
+    tiling = _tiling((1, 1, weight.shape[0], weight.shape[-1]), items=_FILTERS_IN_A_BLOCK)
+    tensors = program.activation(weight), program.operand(peaks)
+    program.add_task(template("FindPeaks", program.tile(tiling), rule, *tensors), tiling)
 
 
 def filter_planes(
-    program: Program, weight: Strided, peaks: Strided, out: Strided, exponents: Strided
+    program: Program, weight: Strided, peaks: Strided, out: Strided, exponents: Strided, rule: str
 ) -> None:
-    _, frames, filters, depth, channels = out.shape
-    tiling = _tiling((1, filters, frames), channels)
+    tiling = _tiling(out.shape[1:])
     inputs = program.activation(weight), program.operand(peaks)
     outputs = program.activation(out), program.scalars(exponents)
-    shape = program.tile(tiling), tiling.team, depth
-    program.add_task(template("FilterPlanes", *shape, *inputs, *outputs), tiling)
+    task = template("FilterPlanes", program.tile(tiling), rule, *inputs, *outputs)
+    program.add_task(task, tiling)
 
 
-def pixel_planes(program: Program, x: Strided, peaks: Strided, out: Strided, *zeros: int) -> None:
-    tensors = program.activation(x), program.operand(peaks), program.activation(out)
+def pixel_planes(
+    program: Program,
+    x: Strided,
+    peaks: Strided,
+    out: Strided,
+    scales: Strided,
+    rule: str,
+    *zeros: int,
+) -> None:
+    tiling = _tiling(out.shape[1:])
     at = program.words(*zeros, *x.shape[:3])
-    _for_each_vector(program, out, template("PixelPlanes", at, *tensors))
+    tensors = program.activation(x), program.operand(peaks), *map(program.activation, (out, scales))
+    program.add_task(template("PixelPlanes", program.tile(tiling), rule, at, *tensors), tiling)
 
 
-def from_planes(program: Program, products: Strided, exponents: Strided, out: Strided) -> None:
-    tensors = program.activation(products), program.operand(exponents), program.activation(out)
-    at = program.words(*out.shape[1:3])
-    _for_each_vector(program, products, template("FromPlanes", at, *tensors))
+def from_planes(
+    program: Program, planes: Strided, scales: Strided, exponents: Strided, out: Strided, rule: str
+) -> None:
+    chunks = math.ceil(out.shape[-1] / VECTOR / _LANES_ON_PRODUCTS)
+    tiling = _tiling(planes.shape[1:], chunks=chunks, resident=_RESIDENT_ON_PRODUCTS)
+    at = program.words(*out.shape[:3])
+    inputs = *map(program.activation, (planes, scales)), program.operand(exponents)
+    task = template("FromPlanes", program.tile(tiling), rule, at, *inputs, program.activation(out))
+    program.add_task(task, tiling)
 
 
-def _for_each_vector(program: Program, like: Strided, body: str) -> None:
-    tiling = _tiling(like.shape[-4:-1], like.shape[-1])
-    program.add_task(template("EachVector", program.tile(tiling), body), tiling)
-
-
-def _tiling(rows: tuple[int, ...], channels: int) -> Tiling:
-    vector = math.gcd(_VECTOR, channels)
-    return tile([Work(rows, channels, vector, math.ceil(channels / vector / _MOST_LANES), 1)])[0]
+def _tiling(
+    shape: Sequence[int], *, chunks: int = 1, items: int = 1, resident: int | None = None
+) -> Tiling:
+    """A block takes whole rows, however short they are."""
+    *rows, channels = shape
+    lanes = WARP * math.ceil(channels / (VECTOR * chunks * WARP))
+    work = Work(tuple(rows), channels, VECTOR, chunks, items, resident=resident)
+    return Tiling(work, lanes, lanes, chunks, items, math.ceil(rows[-1] / items))

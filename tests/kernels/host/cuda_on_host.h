@@ -21,6 +21,8 @@ float __shfl_sync(unsigned mask, float value, int lane);
 float __shfl_xor_sync(unsigned mask, float value, int distance);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
 
+inline void atomicMax(unsigned* at, unsigned value) { *at = *at > value ? *at : value; }
+
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline double __hiloint2double(int high, int low) {
