@@ -108,8 +108,9 @@ def test_timing_and_the_flag_decide(monkeypatch, matmul_flags):
     assert reasons(Layer(), clip()) == [None]
     with fx_fusion.config.patch(conv_winograd=False):
         assert reasons(Layer(), clip()) == ["fx_fusion.config.conv_winograd is off"]
-    monkeypatch.setattr(fusion, "_times", lambda *_: [1.0, 0.99])
-    assert "gains too little" in reasons(Layer(), clip())[0]
+    for took in [(1.0, 0.99), (0.1, 0.05)]:  # the second would wait for the host
+        monkeypatch.setattr(fusion, "_times", lambda *_, took=took: took)
+        assert "gains too little" in reasons(Layer(), clip())[0]
     matmul_flags.allow_fp16_accumulation = True
     assert "allow_fp16_accumulation" in reasons(Layer(), clip())[0]
 

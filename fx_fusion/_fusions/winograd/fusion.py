@@ -24,6 +24,7 @@ from fx_fusion.patterns.winograd.finder import Wide, find_wide
 _Site = Site[Wide]
 _CLEAR_GAIN = 0.95
 _TURNS = 2
+_HOST_MS = 0.2  # that its launches take, which a shorter layer would wait for
 
 
 @register(Phase.PRODUCTS, "conv_winograd")
@@ -63,7 +64,7 @@ class WinogradFusion(KernelFusion[Wide]):
             return str(untimed)
         except steps.Refused:
             return "NVRTC or the driver refuses its kernels"
-        pays = after < _CLEAR_GAIN * before
+        pays = max(after, _HOST_MS) < _CLEAR_GAIN * before
         return None if pays else "on this card Winograd's form was timed, and gains too little"
 
     def emit(self, sites: Sequence[_Site], build: Builder) -> list[Node]:
@@ -73,9 +74,9 @@ class WinogradFusion(KernelFusion[Wide]):
 
 
 def _times(like: Tensor, *case: Any) -> tuple[float, float]:
-    """Of the direct convolution, and of ours."""
+    """Milliseconds of the direct convolution, and of ours."""
     took = timing.times(_in_turns, like.device, like.dtype, *case)
-    return sum(took[::2]), sum(took[1::2])
+    return sum(took[::2]) / _TURNS, sum(took[1::2]) / _TURNS
 
 
 def _in_turns(
