@@ -139,6 +139,24 @@ def test_a_package_calls_an_op_that_has_no_operands(device, tmp_path):
     assert_like_eager(net, [x], package(x))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_that_depends_on_data_keeps_its_layout(device):
+    net, other = Net(layers.causal, dims=3).to(device), torch.nn.Conv3d(4, 8, 1).to(device)
+
+    def both(x, mask):
+        chosen = x[mask.nonzero()[:, 0]]
+        torch._check(chosen.shape[0] > 0)
+        return net(x), other(chosen)
+
+    args = torch.randn(3, 4, 3, 5, 7, device=device), torch.tensor([1, 0, 1], device=device)
+    got = run_compiled(both, *args).output
+    with torch.no_grad():
+        assert all(relative_error(*pair) < 5e-3 for pair in zip(got, both(*args), strict=True))
+        rows = fx_fusion.explain(both, *args).sites
+    assert any("depend on data" in (x.reason or "") for x in rows if x.kind == "conv_layout")
+
+
 def test_one_frame_meets_one_tap():
     found = counts(Net(layers.causal, dims=3), torch.randn(1, 4, 1, 5, 7))
     assert (found["conv_taps"], found["conv_padding"], found["conv_window"]) == (2, 1, 1)

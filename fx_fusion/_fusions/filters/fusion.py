@@ -12,6 +12,7 @@ from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.filters.timing import times
 from fx_fusion._fusions.fusion import Context, Fusion, Phase, register
 from fx_fusion._fusions.timing import Untimed, card_of
+from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.convolutions.convolution import Convolution
 from fx_fusion.patterns.convolutions.layers import convolutions, filter_symbols
 from fx_fusion.patterns.filters.padding import filled_up, find_idle_taps, find_padding
@@ -32,6 +33,8 @@ class _FilterFusion(Fusion[Convolution]):
         result = nodes.value(site.replaced[0])
         if result.is_cuda and not torch.backends.cudnn.enabled:
             return "cuDNN is turned off"
+        if not example_size(nodes.numel(site.replaced[0])):
+            return "its sizes depend on data, and then Inductor does not keep the channels last"
         is_plain = torch.backends.cudnn.conv.fp32_precision != "tf32"  # type: ignore[attr-defined]
         if result.is_cuda and result.dtype == torch.float32 and is_plain:
             return "TF32 is turned off for convolutions, and then cuDNN prefers channels first"
