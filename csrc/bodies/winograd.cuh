@@ -2,9 +2,9 @@
 // each plane, and so does a filter. Space goes by F(2×2, 3×3), and time by the rule `Time`.
 //
 // Powers of two keep the range. Each channel's largest weight, its peak, moves from the filters to
-// the pixels, which then say how much they can add to a result. Each filter, and each row of the
-// pixels' planes, is scaled by its own largest value. So no sum overflows, in any order, and what
-// underflows is negligible beside the largest product that the same pixels take part in.
+// the pixels, which then say how much they can add to a result. Each row of the pixels' planes is
+// scaled by its largest value, and each filter by its sum. So no sum overflows, in any order, and
+// what underflows is negligible beside the largest product that the same pixels take part in.
 #pragma once
 
 #include "bodies/winograd_rules.cuh"
@@ -13,7 +13,7 @@
 namespace fx_fusion {
 
 constexpr int kSquare = 16;      // the planes of F(2×2, 3×3)
-constexpr int kPixelBits = 6;    // the pixels' planes lie below two to this power,
+constexpr int kPixelBits = 3;    // the pixels' planes lie below two to this power,
 constexpr int kSumBits = 14;     // and the sums below 1.5³ times two to this, which fp16 holds
 constexpr int kHeadroom = 12;    // keeps the sums of the transforms within a float
 constexpr int kNothing = -1000;  // the exponent of zero
@@ -108,13 +108,7 @@ struct FilterPlanes {
     const Taps<Weight, Rule::kIn, N> taps(words, filter.item, tile.column(0));
     const auto peaks = Peaks::template load<N>(filter, tile.column(0));
 
-    float top = 0.f;  // the largest tap's exponent beside its peak's, raised for `team_max`
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      top = fmaxf(top, exponent_of(taps.largest(i)) - exponent_of(peaks[i], 0) - kNothing);
-    }
-    const int exponent = int(team_max<Tile::kLanes, FilterPlanes>(top)) + kNothing +
-                         exponent_of(Tile::kWidth - 1) + kPixelBits - kSumBits;
+    const int exponent = bound(tile, taps, peaks) + kPixelBits - kSumBits;
     if (tile.lane == 0) {
       const float back = exponent + kHeadroom;
       Exponents::template store<1, Role::table>(filter, filter.item, Packed<f32, 1>::round(&back));
@@ -137,6 +131,23 @@ struct FilterPlanes {
 #pragma unroll
       for (const auto& values : square) out.template put<Role::table>(values);
     }
+  }
+
+  // The exponent of the sum of each channel's largest tap over its peak. That may underflow.
+  template <class Taps>
+  static __device__ __forceinline__ int bound(const Tile& tile, const Taps& taps,
+                                              const Packed<f32, N>& peaks) {
+    float raised[N], top = 0.f, sum[1] = {};  // `team_max` takes no negative value
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      raised[i] = exponent_of(taps.largest(i)) - exponent_of(peaks[i], 0) - kNothing;
+      top = fmaxf(top, raised[i]);
+    }
+    top = team_max<Tile::kLanes, FilterPlanes>(top);
+#pragma unroll
+    for (const float own : raised) sum[0] += tile.has_chunk(0) ? quick_exp2(own - top) : 0.f;
+    team_sum<Tile::kLanes, FilterPlanes>(sum);
+    return int(top) + kNothing + exponent_of(sum[0]);
   }
 };
 

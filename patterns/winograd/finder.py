@@ -1,6 +1,7 @@
 """The convolutions with so many channels that fewer products can pay for more traffic.
 
-They are taken in a graph where some convolution reads a window, which has the channels last.
+Only those from one of our kernels on are taken. There the channels are last, and the input has been
+rounded, beside which the roundings in fp16 count for little.
 """
 
 import math
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fx_fusion._forms.form import Form
 from fx_fusion._torch.graphs import Stage, argument, example_size
@@ -26,7 +27,10 @@ FEWEST_PRODUCTS = 256
 
 @dataclass(frozen=True)
 class Wide(Form, stored=False):
-    """`room` is how much more Inductor holds at its largest convolution, in sizes of `x`."""
+    """`room` is what Inductor holds at its largest convolution, less what we may hold at this one.
+
+    It is in sizes of `x`, and can be negative.
+    """
 
     x: View
     weight: View
@@ -36,8 +40,8 @@ class Wide(Form, stored=False):
 
 def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
     layers = scan.graph.find_nodes(op="call_function", target=aten.convolution.default)
-    has_windows = scan.stage is Stage.INFERENCE and any(map(_reads_a_window, layers))
-    wide = list(filter(_is_wide, layers)) if has_windows else []
+    fused = _behind_kernels(scan.graph) if layers and scan.stage is Stage.INFERENCE else set()
+    wide = [layer for layer in layers if argument(layer, "input") in fused and _is_wide(layer)]
     # In three dimensions, cuDNN holds a transposed copy of either tensor for Inductor.
     peak = max((_held(x) * (nodes.value(x).dim() - 3) for x in layers if wide), default=0)
     for layer in wide:
@@ -52,9 +56,9 @@ def find_wide(scan: Scan) -> Iterator[Site[Wide] | Declined]:
         yield site.unless(_why_not(old, nodes.dtype(layer)))
 
 
-def _reads_a_window(layer: Node) -> bool:
-    x = min(nodes.ancestors([argument(layer, "input")], nodes.viewed))
-    return any(nodes.namespace(each) == "fx_fusion" for each in x.all_input_nodes[:1])
+def _behind_kernels(graph: Graph) -> set[Node]:
+    kernels = (node for node in graph.nodes if nodes.namespace(node) == "fx_fusion")
+    return set(nodes.ancestors(kernels, lambda node: node.users))
 
 
 def _is_wide(layer: Node) -> bool:

@@ -9,7 +9,7 @@ from harness import DEVICES, everywhere, ops_called, relative_error, run_compile
 from torch import nn
 
 import fx_fusion
-from fx_fusion._fusions.winograd import fusion, op, steps
+from fx_fusion._fusions.winograd import fusion, op, slabs, steps
 
 WIDE = 192  # in three dimensions
 
@@ -44,7 +44,7 @@ def pays(monkeypatch):
     """These layers are too small for a card to gain by it, or to leave room for the filters."""
     monkeypatch.setattr(fusion, "card_of", lambda device: "any")
     monkeypatch.setattr(fusion, "_times", lambda *_: [2.0, 1.0])
-    monkeypatch.setattr(fusion, "lines_in", lambda *_: 1)
+    monkeypatch.setattr(slabs, "lines_in", lambda *_: 3)
 
 
 @pytest.fixture
@@ -94,7 +94,12 @@ def test_a_layer_that_reads_no_norm_goes_along(device):
     compiled = run_compiled(net, x)
     assert compiled.ops.count("winograd") == 2
     assert relative_error(compiled.output, net(x)) < 1e-2
-    assert reasons(plain, clip(device, shape=(1, WIDE, 3, 4, 5))) == []
+
+
+@pytest.mark.usefixtures("pays")
+def test_a_layer_on_exact_pixels_is_no_site():
+    net = nn.Sequential(nn.Conv3d(WIDE, WIDE, 3, padding=1), nn.Conv3d(WIDE, 8, 1), Layer())
+    assert reasons(net, clip(shape=(1, WIDE, 3, 4, 5))) == [None]
 
 
 def test_it_takes_no_more_memory_than_inductor():
@@ -182,16 +187,18 @@ def test_slabs_keep_to_their_room():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("obstacle", ["fp16 accumulation", "a refused kernel"])
+@pytest.mark.parametrize("obstacle", ["fp16 accumulation", "a refused kernel", "no room"])
 def test_the_direct_convolution_stands_in(obstacle, monkeypatch, matmul_flags):
     x, weight = (clip("cuda", shape=each) for each in [(2, 64, 9, 10), (64, 64, 3, 3)])
-    want = op.direct(x, weight, [1, 1])
-    assert not torch.equal(op.winograd(x, weight, [1, 1], 0), want)
+    want, room = op.direct(x, weight, [1, 1]), 100
+    assert not torch.equal(op.winograd(x, weight, [1, 1], room), want)
     if obstacle == "a refused kernel":
         monkeypatch.setattr(steps.Step, "submit", lambda *_, **__: False)
+    elif obstacle == "no room":
+        room = 1
     else:
         matmul_flags.allow_fp16_accumulation = True
-    assert torch.equal(op.winograd(x, weight, [1, 1], 0), want)
+    assert torch.equal(op.winograd(x, weight, [1, 1], room), want)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Whole convolutions by Winograd: sizes, slabs, layouts, and the range of fp16."""
 
+from unittest import mock
+
 import torch
 from float64_formulas import Exact
 
+from fx_fusion._fusions.winograd import slabs
 from fx_fusion._fusions.winograd.op import direct, winograd
 
-ALL_AT_ONCE = 1e9
 # Three roundings to fp16 err by 2**-10.3 of the terms' root mean square. This is five times that.
 SLACK = 2**-8
 
@@ -18,7 +20,7 @@ def exactly(x, weight, padding):
     return Exact(direct(x, weight, padding), SLACK * terms)
 
 
-def case(shape, filters, padding, *, depth=(), room=ALL_AT_ONCE, layout="dense", change=None):
+def case(shape, filters, padding, *, depth=(), lines=None, layout="dense", change=None):
     def run(space):
         shapes = shape, (filters, *depth, 3, 3, shape[-1])
         x, weight = (space.random(each, torch.bfloat16, layout) for each in shapes)
@@ -26,7 +28,8 @@ def case(shape, filters, padding, *, depth=(), room=ALL_AT_ONCE, layout="dense",
             change(x, weight)
         x, weight = x.movedim(-1, 1), weight.movedim(-1, 1)
         space.remember()
-        got = winograd(x, weight, padding, room)
+        with mock.patch.object(slabs, "lines_in", (lambda *_: lines) if lines else slabs.lines_in):
+            got = winograd(x, weight, padding, 1e9)
         space.assert_untouched()
         want = exactly(x, weight, padding)
         # The difference of two infinities may stand for one.
@@ -49,6 +52,11 @@ def scaled(gain, weights):
 
 def filters_of_all_sizes(x, weight):
     weight.mul_(torch.logspace(-30, 30, len(weight), device=x.device).view(-1, 1, 1, 1, 1))
+
+
+def a_loud_filter_that_skips_a_channel(x, weight):
+    weight[0] *= 1e6
+    weight[0, ..., 0] = 0
 
 
 def all_at_the_bound(x, weight):
@@ -103,15 +111,16 @@ POWERS = torch.logspace(-6, 4, 16)
 CASES = {
     "pictures": case((3, 6, 8, 16), 16, [1, 1], change=a_loud_first_image),
     "no_pictures": case((0, 6, 8, 16), 16, [1, 1]),
-    "pictures_in_slabs": case((3, 5, 3, 16), 16, [1, 1], room=0),
-    "odd_sizes_in_slabs": case((1, 5, 9, 7, 16), 16, [0, 1, 1], depth=[3], room=0),
-    "no_padding": case((2, 7, 5, 16), 16, [0, 0], room=0),
-    "wide_padding": case((1, 2, 3, 4, 16), 16, [2, 2, 2], depth=[3], room=0),
+    "pictures_in_slabs": case((3, 5, 3, 16), 16, [1, 1], lines=1),
+    "odd_sizes_in_slabs": case((1, 5, 9, 7, 16), 16, [0, 1, 1], depth=[3], lines=1),
+    "no_padding": case((2, 7, 5, 16), 16, [0, 0], lines=1),
+    "wide_padding": case((1, 2, 3, 4, 16), 16, [2, 2, 2], depth=[3], lines=1),
     "one_pixel": case((1, 3, 1, 1, 16), 16, [0, 1, 1], depth=[3]),
-    "slabs_of_many_frames": case((2, 11, 9, 3, 16), 16, [1, 1, 1], depth=[3], room=8),
+    "slabs_of_many_frames": case((2, 11, 9, 3, 16), 16, [1, 1, 1], depth=[3], lines=13),
     "two_taps_in_time": case((2, 8, 3, 3, 12), 20, [1, 1, 0], depth=[2], layout="odd_rows"),
     "channels_apart": case((1, 4, 5, 12), 8, [1, 1], layout="transposed"),
     "many_channels": case((1, 4, 2, 3, 2056), 12, [0, 1, 1], depth=[3], layout="ringed"),
+    "a_loud_filter": case((1, 4, 4, 1024), 4, [1, 1], change=a_loud_filter_that_skips_a_channel),
     "many_filters": case((1, 4, 2, 3, 8), 1028, [0, 1, 1], depth=[3]),
     **{
         f"gain_{gain:.0e}_weights_{weights:.0e}": clip(scaled(gain, weights))

@@ -95,7 +95,7 @@ def group_moments(new):
 
 
 def winograd(new):
-    return new(2, 4, 5, 7, 16).movedim(-1, 1), new(8, 16, 3, 3, 3), [0, 1, 1], 0
+    return new(2, 4, 5, 7, 16).movedim(-1, 1), new(8, 16, 3, 3, 3), [0, 1, 1], 100
 
 
 def attention_parts(new):

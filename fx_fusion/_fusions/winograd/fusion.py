@@ -12,9 +12,8 @@ from fx_fusion._fusions.builder import Builder
 from fx_fusion._fusions.fusion import Context, Phase, register
 from fx_fusion._fusions.kernel import KernelFusion
 from fx_fusion._fusions.timing import Untimed, card_of
-from fx_fusion._fusions.winograd import steps
+from fx_fusion._fusions.winograd import slabs, steps
 from fx_fusion._fusions.winograd.op import convolve, direct, is_accurate, winograd
-from fx_fusion._fusions.winograd.slabs import lines_in
 from fx_fusion._torch.graphs import example_size
 from fx_fusion.patterns.graph import nodes
 from fx_fusion.patterns.graph.sizes import Size
@@ -46,13 +45,13 @@ class WinogradFusion(KernelFusion[Wide]):
     def example(self, draw: Callable[..., Tensor]) -> Tensor:
         # Small whole numbers, whose products and sums are exact either way.
         x, weight = (draw(4, 64, 3, n, n).sign().bfloat16() for n in (5, 3))
-        return winograd(x, weight, [1, 1, 1], 0)
+        return winograd(x, weight, [1, 1, 1], 100)
 
     def why_slower(self, site: _Site, context: Context) -> str | None:
         form, result = site.form, nodes.value(site.replaced[0])
         shapes = form.x.shape, form.weight.shape, nodes.shape(site.replaced[0])
         x, taps, out = (tuple(map(example_size, each)) for each in shapes)
-        if all(out) and lines_in(form.room, x, taps, out) < 1:
+        if all(out) and slabs.lines_in(form.room, x, taps, out) < 1:
             return "its planes would take more memory than Inductor needs"
         if not is_accurate():
             return "allow_fp16_accumulation is set, and its matmuls would lose accuracy"

@@ -2,8 +2,8 @@
 
     pixels ─▶ planes ─▶ one matmul for each, with the filters' own ─▶ pixels
 
-The planes are up to eight times as large as the pixels, so it goes in slabs of frames and lines.
-All planes together take at most `room` times the bytes of `x`, if one line fits in that.
+The planes are several times as large as the pixels, so it goes in slabs of frames and lines. All
+planes together take at most `room` times the bytes of `x`. If no line fits, it convolves directly.
 """
 
 import contextlib
@@ -31,10 +31,9 @@ class _Filters(NamedTuple):
 
 def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], room: float) -> Tensor:
     result = _result(x, weight, padding, room)
-    if not result.numel():
-        return result
-    shapes = x.shape, weight.shape, result.shape
-    rule, lines = slabs.rule_for(*shapes[1:]), max(1, slabs.lines_in(room, *shapes))
+    if (lines := slabs.lines_in(room, x.shape, weight.shape, result.shape)) < 1:
+        return result.copy_(direct(x, weight, padding))
+    rule = slabs.rule_for(weight.shape, result.shape)
     x, weight, out = (each.movedim(1, -1) for each in (x, weight, result))
     if x.dim() == 4:  # pictures go as the frames of one clip
         x, weight, out, padding = x[None], weight[:, None], out[None], (0, *padding)
