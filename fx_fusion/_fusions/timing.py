@@ -1,6 +1,7 @@
 """Times library calls on the user's card, once for each case, where only that shows what pays."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 
+from fx_fusion import _sources
 from fx_fusion._runtime import disk_cache
 from fx_fusion._torch import inductor
 from fx_fusion._torch.graphs import on_real_tensors
 
 # Is given `draw(*shape)` and the case. It yields the calls that are to be compared.
 Trial = Callable[..., Any]
+_HEAD_START = 2_000_000  # cycles, about a millisecond
 
 
 class Untimed(Exception):
@@ -45,9 +48,24 @@ def times(
         raise Untimed("and there was no memory for that") from None
 
 
+def queued_ahead(call: Callable[[], Any]) -> Callable[[], None]:
+    """For a call of many short launches, which a busy host would hold up.
+
+    Every other time, the card waits behind it, while the host queues the one whose time will count.
+    """
+    waits = itertools.cycle((_HEAD_START, 0))
+
+    def run() -> None:
+        call()
+        if cycles := next(waits):
+            inductor.hold_up_gpu(cycles)
+
+    return run
+
+
 @functools.cache  # so that a process holds to one verdict, even if the folder cannot be written
 def _kept(folder: Path, card: str, trial: Trial, device: torch.device, *case: Any) -> list[float]:
-    libraries = torch.__version__, torch.backends.cudnn.version()
+    libraries = torch.__version__, torch.backends.cudnn.version(), _sources.digest()
     key = f"{trial.__module__}.{trial.__name__} {card} {libraries} {case}"
     return json.loads(disk_cache.get(key, lambda: str(_measure(trial, device, *case)).encode()))
 

@@ -39,9 +39,14 @@ def is_erased(node: Node) -> bool:
 
 
 def time_on_gpu(run: Callable[[], Any]) -> float:
-    from torch._inductor.runtime.benchmarking import benchmarker
+    """The least of several calls, in milliseconds."""
+    from torch._inductor.runtime.benchmarking import InductorBenchmarker
 
-    return benchmarker.benchmark_gpu(run)
+    return InductorBenchmarker().benchmark_gpu(run)
+
+
+def hold_up_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def trace(function: Callable[..., Any], values: Sequence[Any]) -> Graph:

@@ -1,6 +1,7 @@
 """Which convolutions go by Winograd, and how accurate they are then."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from harness import DEVICES, everywhere, ops_called, relative_error, run_compile
 from torch import nn
 
 import fx_fusion
+from fx_fusion._fusions import timing
 from fx_fusion._fusions.winograd import fusion, op, slabs, steps
+from fx_fusion._torch import inductor
 
 WIDE = 192  # in three dimensions
 
@@ -167,6 +170,18 @@ def test_the_real_timing_and_cuda_graphs(monkeypatch):
     with torch.no_grad():
         assert all(torch.equal(replayed(x), compiled.output) for _ in range(4))
         assert relative_error(compiled.output, net(x)) < 1e-2
+
+
+@pytest.mark.gpu
+def test_a_slow_host_is_not_timed():
+    x = torch.zeros(8, device="cuda")
+
+    def slowly():
+        x.add_(1)
+        time.sleep(3e-4)
+        x.add_(1)
+
+    assert inductor.time_on_gpu(timing.queued_ahead(slowly)) < 0.1
 
 
 def scratch_of(call):

@@ -83,4 +83,4 @@ def _in_turns(
 ) -> Iterator[Callable[[], Any]]:
     x, weight = (draw(count, *area, channels).movedim(-1, 1) for count, channels, *area in shapes)
     both = partial(direct, x, weight, padding), partial(convolve, x, weight, padding, room)
-    yield from both * _TURNS
+    yield from map(timing.queued_ahead, both * _TURNS)
