@@ -61,12 +61,13 @@ struct Taps {
     }
   }
 
-  // Of those that are finite: an infinity becomes NaN, which fmaxf passes over.
+  // Of those that are finite: an infinity becomes NaN, which fmaxf passes over. The floor keeps
+  // the factor that takes a tap to 2^(kSumBits - kPixelBits) within a float.
   __device__ __forceinline__ float largest(int channel) const {
     float size = 0.f;
 #pragma unroll
     for (const auto& tap : at) size = fmaxf(size, fmaf(tap[channel], 0.f, fabsf(tap[channel])));
-    return size;
+    return size == 0.f ? 0.f : fmaxf(size, 0x1p-117f);
   }
 };
 

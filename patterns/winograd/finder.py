@@ -1,7 +1,7 @@
 """The convolutions with so many channels that fewer products can pay for more traffic.
 
-Only those from one of our kernels on are taken. There the channels are last, and the input has been
-rounded, beside which the roundings in fp16 count for little.
+Only those that follow one of our kernels are taken. There the channels are last, and the input has
+been rounded, beside which the roundings in fp16 count for little.
 """
 
 import math

@@ -59,6 +59,11 @@ def a_loud_filter_that_skips_a_channel(x, weight):
     weight[0, ..., 0] = 0
 
 
+def one_channel_of_the_least_weights(x, weight):
+    weight[..., 1:] = 0
+    scaled(1e36, 1e-37)(x, weight)
+
+
 def all_at_the_bound(x, weight):
     """Each product in the plane of the sums is as large as its scales allow."""
     x.fill_(2 - 2**-7)
@@ -133,6 +138,7 @@ CASES = {
         change.__name__: clip(change)
         for change in (
             filters_of_all_sizes,
+            one_channel_of_the_least_weights,
             all_at_the_bound,
             with_nothing,
             with_specials,
