@@ -158,6 +158,31 @@ def test_the_error_is_inductors_for_any_range():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("pays")
+@pytest.mark.parametrize("group", [1, WIDE // 2])
+def test_each_filter_is_accurate_beside_louder_ones(group):
+    net, x = Layer(bias=False).to("cuda", torch.bfloat16), clip("cuda", shape=(1, 8, 4, 31, 33))
+    groups = torch.arange(WIDE, device="cuda").view(-1, 1, 1, 1) // group
+    with torch.no_grad():
+        net.wide.weight.mul_(groups == groups[:, None])
+        net.gain.copy_(POWERS.view_as(net.gain))
+        exact = copy.deepcopy(net).double()(x.double())
+        ours, stock = run_compiled(net, x), torch.compile(net)(x)
+    assert "winograd" in ours.ops
+    errors = [(y - exact).square().sum((0, 2, 3, 4)).sqrt() for y in (ours.output, stock)]
+    assert (errors[0] <= 1.1 * errors[1]).all()
+
+
+@pytest.mark.gpu
+def test_only_a_filter_that_skips_a_channel_may_be_convolved_directly():
+    weight = clip("cuda", shape=(8, 3, 3, 3, WIDE)) * POWERS.to("cuda", torch.bfloat16)
+    weight[..., 0], weight[1], weight[2, ..., 5] = 0, 0, 0
+    weight[3] *= 1e6
+    floors = op._transformed(weight, slabs.rule_for([3] * 5, [2] * 5)).floors
+    assert floors.nonzero().tolist() == [[2]]
+
+
+@pytest.mark.gpu
 def test_the_real_timing_and_cuda_graphs(monkeypatch):
     """On a card that other tests are using, the verdict itself could go either way."""
     took, timed = [], fusion._times

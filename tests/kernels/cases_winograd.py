@@ -59,6 +59,26 @@ def a_loud_filter_that_skips_a_channel(x, weight):
     weight[0, ..., 0] = 0
 
 
+def two_kinds_apart(gain, weights):
+    """Every other filter reads only every other channel, and those are loud."""
+
+    def change(x, weight):
+        x[..., ::2] *= gain
+        weight[::2] *= weights
+        weight[::2, ..., 1::2], weight[1::2, ..., ::2] = 0, 0
+
+    return change
+
+
+def one_loud_weight(x, weight):
+    weight[0, 1, 1, 1, 0] = 1e10
+
+
+def a_channel_for_each_filter(x, weight):
+    x.mul_(POWERS.to(x.device))
+    weight.mul_(torch.eye(16, device=x.device).view(16, 1, 1, 1, 16))
+
+
 def one_channel_of_the_least_weights(x, weight):
     weight[..., 1:] = 0
     scaled(1e36, 1e-37)(x, weight)
@@ -127,6 +147,11 @@ CASES = {
     "many_channels": case((1, 4, 2, 3, 2056), 12, [0, 1, 1], depth=[3], layout="ringed"),
     "a_loud_filter": case((1, 4, 4, 1024), 4, [1, 1], change=a_loud_filter_that_skips_a_channel),
     "many_filters": case((1, 4, 2, 3, 8), 1028, [0, 1, 1], depth=[3]),
+    "quiet_filters_in_slabs": case(
+        (1, 3, 5, 3, 136), 136, [1, 1, 0], depth=[3], lines=2, change=two_kinds_apart(1e10, 1)
+    ),
+    "quiet_filters_in_pictures": case((2, 4, 5, 16), 16, [1, 1], change=two_kinds_apart(1, 1e10)),
+    **{f"apart_by_{by:.0e}": clip(two_kinds_apart(by, 1)) for by in (1e4, 1e5, 1e6, 1e7)},
     **{
         f"gain_{gain:.0e}_weights_{weights:.0e}": clip(scaled(gain, weights))
         for gain, weights in [(1e-6, 1e-6), (1e-6, 1e4), (1e4, 1e4), (5e37, 1e-30), (1e-36, 1e36)]
@@ -138,6 +163,8 @@ CASES = {
         change.__name__: clip(change)
         for change in (
             filters_of_all_sizes,
+            one_loud_weight,
+            a_channel_for_each_filter,
             one_channel_of_the_least_weights,
             all_at_the_bound,
             with_nothing,

@@ -21,12 +21,14 @@ from fx_fusion._library.matmuls import define
 
 
 class _Filters(NamedTuple):
-    """See `csrc/bodies/winograd.cuh`. The planes are `[planes, channels, filters]`."""
+    """See `csrc/bodies/winograd_planes.cuh`. The planes are `[planes, channels, filters]`."""
 
     rule: slabs.Rule
+    weight: Tensor
     peaks: Tensor
     planes: Tensor
     exponents: Tensor
+    floors: Tensor
 
 
 def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], room: float) -> Tensor:
@@ -51,9 +53,9 @@ def _transformed(weight: Tensor, rule: slabs.Rule) -> _Filters:
     peaks = weight.new_zeros(channels, dtype=torch.float32)
     steps.run(steps.find_peaks, [weight, peaks], rule.in_cpp)
     planes = weight.new_empty(rule.planes, 1, 1, count, channels, dtype=torch.float16)
-    exponents = peaks.new_empty(count)
-    steps.run(steps.filter_planes, [weight, peaks, planes, exponents], rule.in_cpp)
-    return _Filters(rule, peaks, planes.flatten(0, 2).mT, exponents)
+    exponents, floors = peaks.new_empty(count), peaks.new_empty(count)
+    steps.run(steps.filter_planes, [weight, peaks, planes, exponents, floors], rule.in_cpp)
+    return _Filters(rule, weight, peaks, planes.flatten(0, 2).mT, exponents, floors)
 
 
 def _convolve_slab(x: Tensor, filters: _Filters, out: Tensor, zeros: Sequence[int]) -> None:
@@ -64,7 +66,8 @@ def _convolve_slab(x: Tensor, filters: _Filters, out: Tensor, zeros: Sequence[in
     scales = filters.peaks.new_empty(*patches, rule.planes)
     steps.run(steps.pixel_planes, [x, filters.peaks, planes, scales], rule.in_cpp, *zeros)
     torch.bmm(planes.flatten(1, 3), filters.planes, out=products.flatten(1, 3))
-    steps.run(steps.from_planes, [products, scales, filters.exponents, out], rule.in_cpp)
+    tensors = [x, filters.weight, filters.floors, products, scales, filters.exponents, out]
+    steps.run(steps.from_planes, tensors, rule.in_cpp, *zeros)
 
 
 def direct(x: Tensor, weight: Tensor, padding: Sequence[int]) -> Tensor:

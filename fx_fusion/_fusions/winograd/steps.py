@@ -58,11 +58,17 @@ def find_peaks(program: Program, weight: Strided, peaks: Strided, rule: str) -> 
 
 
 def filter_planes(
-    program: Program, weight: Strided, peaks: Strided, out: Strided, exponents: Strided, rule: str
+    program: Program,
+    weight: Strided,
+    peaks: Strided,
+    out: Strided,
+    exponents: Strided,
+    floors: Strided,
+    rule: str,
 ) -> None:
     tiling = _tiling(out.shape[1:])
     inputs = program.activation(weight), program.operand(peaks)
-    outputs = program.activation(out), program.scalars(exponents)
+    outputs = program.activation(out), *map(program.scalars, (exponents, floors))
     task = template("FilterPlanes", program.tile(tiling), rule, *inputs, *outputs)
     program.add_task(task, tiling)
 
@@ -83,13 +89,26 @@ def pixel_planes(
 
 
 def from_planes(
-    program: Program, planes: Strided, scales: Strided, exponents: Strided, out: Strided, rule: str
+    program: Program,
+    x: Strided,
+    weight: Strided,
+    floors: Strided,
+    planes: Strided,
+    scales: Strided,
+    exponents: Strided,
+    out: Strided,
+    rule: str,
+    *zeros: int,
 ) -> None:
+    """Only the rescue reads the first three."""
     chunks = math.ceil(out.shape[-1] / VECTOR / _LANES_ON_PRODUCTS)
     tiling = _tiling(planes.shape[1:], chunks=chunks, resident=_RESIDENT_ON_PRODUCTS)
-    at = program.words(*out.shape[:3])
-    inputs = *map(program.activation, (planes, scales)), program.operand(exponents)
-    task = template("FromPlanes", program.tile(tiling), rule, at, *inputs, program.activation(out))
+    at = program.words(*out.shape[:3], *zeros, *x.shape[:3])
+    sources = *map(program.activation, (x, weight)), program.operand(floors)
+    shared = program.activation(scales), program.operand(exponents), program.activation(out)
+    rescue = template("Rescue", rule, VECTOR, x.shape[-1], at, *sources, *shared)
+    tensors = program.activation(planes), *shared
+    task = template("FromPlanes", program.tile(tiling), rule, at, *tensors, rescue)
     program.add_task(task, tiling)
 
 

@@ -23,6 +23,7 @@ unsigned __reduce_max_sync(unsigned mask, unsigned value);
 
 inline void atomicMax(unsigned* at, unsigned value) { *at = *at > value ? *at : value; }
 
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline double __hiloint2double(int high, int low) {
