@@ -19,13 +19,22 @@ struct Taps {
     }
   }
 
-  // Of those that are finite: an infinity becomes NaN, which fmaxf passes over. The floor keeps
+  // Of those that are finite: an infinity becomes NaN, which fmaxf passes over. The least size keeps
   // the factor that takes a tap to 2^(kSumBits - kPixelBits) within a float.
+  __device__ __forceinline__ float largest(int channel, int frame) const {
+    float size = 0.f;
+#pragma unroll
+    for (int tap = 9 * frame; tap < 9 * frame + 9; ++tap) {
+      size = fmaxf(size, fmaf(at[tap][channel], 0.f, fabsf(at[tap][channel])));
+    }
+    return size == 0.f ? 0.f : fmaxf(size, 0x1p-117f);
+  }
+
   __device__ __forceinline__ float largest(int channel) const {
     float size = 0.f;
 #pragma unroll
-    for (const auto& tap : at) size = fmaxf(size, fmaf(tap[channel], 0.f, fabsf(tap[channel])));
-    return size == 0.f ? 0.f : fmaxf(size, 0x1p-117f);
+    for (int frame = 0; frame < kFrames; ++frame) size = fmaxf(size, largest(channel, frame));
+    return size;
   }
 };
 
@@ -69,14 +78,13 @@ struct FilterPlanes {
     const auto peaks = Peaks::template load<N>(filter, tile.column(0));
 
     const int exponent = bound(tile, taps, peaks) + kPixelBits - kSumBits;
-    float factors[N], sizes[N];
+    float factors[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int shift = -exponent_of(peaks[i], 0) - exponent;
       factors[i] = ldexpf(1.f, shift < 127 ? shift : 127);  // more is asked only for zeros
-      sizes[i] = tile.has_chunk(0) ? taps.largest(i) * factors[i] : 0.f;
     }
-    const float back = exponent + kHeadroom, floor = floor_of(tile, sizes, peaks);
+    const float back = exponent + kHeadroom, floor = floor_of(tile, taps, peaks, factors);
     if (tile.lane == 0) {
       Exponents::template store<1, Role::table>(filter, filter.item, Packed<f32, 1>::round(&back));
       Floors::template store<1, Role::table>(filter, filter.item, Packed<f32, 1>::round(&floor));
@@ -112,20 +120,31 @@ struct FilterPlanes {
     return int(top) + kNothing + exponent_of(sum[0]);
   }
 
-  // An underflow errs by 2⁻²⁵ of the other factor, so a sum above the floor keeps 13 bits. It is
-  // zero if a row's largest pixel reaches it alone, in whichever channel that lies.
-  static __device__ __forceinline__ float floor_of(const Tile& tile, const float (&sizes)[N],
-                                                   const Packed<f32, N>& peaks) {
-    constexpr float kPixel = 1 << kPixelBits;
-    float squares[1] = {};
+  // An underflow errs by 2⁻²⁵ of the other factor, so a sum above the floor keeps 12 bits. The floor
+  // is zero if a row's largest pixel reaches it alone, from any channel and frame.
+  template <class Taps>
+  static __device__ __forceinline__ float floor_of(const Tile& tile, const Taps& taps,
+                                                   const Packed<f32, N>& peaks,
+                                                   const float (&factors)[N]) {
+    constexpr float kPixel = 1 << kPixelBits, kUnderflows = 0x1p-12f;  // in some of its planes
+    float sums[3] = {}, least = 1 << kSumBits;
+    auto& [random_pixels, pixels_alike, weights_alike] = sums;  // the ways in which errors add up
 #pragma unroll
-    for (const float size : sizes) squares[0] += size == 0.f ? 0.f : size * size + kPixel * kPixel;
-    team_sum<Tile::kLanes, Floors>(squares);
-    const float floor = 0x1p-12f * sqrtf(squares[0]);
-    bool needs_it = false;
+    for (int i = 0; i < N; ++i) {
+      if (!tile.has_chunk(0) || peaks[i] == 0.f) continue;
 #pragma unroll
-    for (int i = 0; i < N; ++i) needs_it |= peaks[i] != 0.f && sizes[i] * kPixel < floor;
-    return team_max<Tile::kLanes, Floors>(needs_it && tile.has_chunk(0) ? floor : 0.f);
+      for (const auto& tap : taps.at) pixels_alike += 0.25f * (tap[i] * factors[i]);
+#pragma unroll
+      for (int frame = 0; frame < Rule::kIn; ++frame) {
+        const float size = taps.largest(i, frame) * factors[i];
+        random_pixels += size * size;
+        weights_alike += size > 0.f && size < kUnderflows ? kPixel : 0.f;
+        if (size < least) least = size;
+      }
+    }
+    team_sum<Tile::kLanes, Floors>(sums);
+    const float floor = 0x1p-13f * (sqrtf(random_pixels) + fabsf(pixels_alike) + weights_alike);
+    return team_max<Tile::kLanes, Floors>(least * kPixel < floor ? floor : 0.f);
   }
 };
 

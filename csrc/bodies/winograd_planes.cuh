@@ -18,7 +18,7 @@ constexpr int kSumBits = 14;     // and the sums below 1.5³ times two to this, 
 constexpr int kHeadroom = 12;    // keeps the sums of the transforms within a float
 constexpr int kNothing = -1000;  // the exponent of zero
 
-// A magnitude is below two to this power. The floor keeps the inverse of that within a float.
+// A magnitude is below two to this power. The least power has an inverse that is a float.
 __device__ __forceinline__ int exponent_of(float size, int of_zero = kNothing) {
   const int exponent = int(__float_as_uint(size) >> 23) - 126;
   return size == 0.f ? of_zero : exponent < -120 ? -120 : exponent;

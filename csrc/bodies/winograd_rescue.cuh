@@ -1,5 +1,5 @@
-// Convolves directly where fp16 is too narrow: a filter skips the channels that set a patch's
-// scales, and its own are thousands of times quieter. That is slow, and dense filters never need it.
+// Convolves directly where fp16 may have been too narrow: a filter hardly reads the channels that set
+// a patch's scales, and its results are below its floor. That is very slow, and rare.
 #pragma once
 
 #include "bodies/winograd_planes.cuh"
@@ -16,10 +16,10 @@ struct Rescue {
   // For a whole warp. Each thread that `has_filters` has just written N, from `column` on.
   static __device__ __forceinline__ void run(const Row& patch, int column, bool has_filters) {
     const auto floors = Floors::template load<N>(patch, column);
-    u32 faint = 0;  // a bit for each
+    u32 has_floors = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) faint |= u32(has_filters && floors[i] != 0.f) << i;
-    if (faint) faint &= below(floors, patch, column);
+    for (const u32 bits : floors.words) has_floors |= bits;
+    u32 faint = has_filters && has_floors ? below(floors, patch, column) : 0;
     while (const u32 next = __reduce_max_sync(~0u, faint ? column + __ffs(faint) : 0)) {
       const u32 filter = next - 1;
       const bool is_own = faint && filter / N == column / N;
@@ -34,7 +34,7 @@ struct Rescue {
     }
   }
 
-  // The filters whose results in this patch are all below their floors.
+  // A bit for each filter. All of a patch's results count, as one alone may be small by chance.
   static __device__ __forceinline__ u32 below(const Packed<f32, N>& floors, const Row& patch,
                                               int column) {
     const auto scales = Scales::template load<Time::OfProducts::kIn * kSquare>(patch, 0);
@@ -42,8 +42,8 @@ struct Rescue {
     float scale = 0.f;
 #pragma unroll
     for (const u32 bits : scales.words) scale = fmaxf(scale, __uint_as_float(bits));
-    u32 filters = ~0u;
-#pragma unroll
+    u32 filters = (1u << N) - 1;
+#pragma unroll 1
     for (u32 at = 0; at < kResults; ++at) {
       const Row pixel = result_of<Time>(patch, at);
       if (!is_within(pixel, patch.words + kAt)) continue;

@@ -74,6 +74,11 @@ def one_loud_weight(x, weight):
     weight[0, 1, 1, 1, 0] = 1e10
 
 
+def loud_taps_on_zero_frames(x, weight):
+    x[:, :2] = 0
+    weight[:, :2] *= 1e10
+
+
 def a_channel_for_each_filter(x, weight):
     x.mul_(POWERS.to(x.device))
     weight.mul_(torch.eye(16, device=x.device).view(16, 1, 1, 1, 16))
@@ -149,6 +154,9 @@ CASES = {
     "many_filters": case((1, 4, 2, 3, 8), 1028, [0, 1, 1], depth=[3]),
     "quiet_filters_in_slabs": case(
         (1, 3, 5, 3, 136), 136, [1, 1, 0], depth=[3], lines=2, change=two_kinds_apart(1e10, 1)
+    ),
+    "a_causal_first_frame": case(
+        (1, 3, 5, 6, 16), 16, [0, 1, 1], depth=[3], change=loud_taps_on_zero_frames
     ),
     "quiet_filters_in_pictures": case((2, 4, 5, 16), 16, [1, 1], change=two_kinds_apart(1, 1e10)),
     **{f"apart_by_{by:.0e}": clip(two_kinds_apart(by, 1)) for by in (1e4, 1e5, 1e6, 1e7)},
