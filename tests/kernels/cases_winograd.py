@@ -87,6 +87,7 @@ def a_channel_for_each_filter(x, weight):
 def one_channel_of_the_least_weights(x, weight):
     weight[..., 1:] = 0
     scaled(1e36, 1e-37)(x, weight)
+    weight[weight.abs() < 2**-126] = 0  # some CPUs' own convolution flushes these
 
 
 def all_at_the_bound(x, weight):
